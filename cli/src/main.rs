@@ -28,7 +28,7 @@ top, preflight and adopt cover every namespace unless --namespace names one.
 Exit status: 0 done or healthy, 1 failed, 2 wrong usage, 3 written but not ready in time,
 4 a check found a fault.";
 
-const FOR_ADMINS: &str = "this command needs the ClusterRole mooring-admin \
+const FOR_ADMINS: &str = "this command needs the chart's admin ClusterRole, by default mooring-admin \
 (a tenant reads causes with `kubectl mooring list -o wide`)";
 
 /// Public addresses for VMs: reserve them, attach them, and see what the nodes do with them.

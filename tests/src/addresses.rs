@@ -64,17 +64,16 @@ pub const PUBLIC: Dual<IpNet> = ranges([203, 0, 113], 24, [0x2001, 0xdb8, 1, 0],
 /// The public range on the second uplink. Its first address is the gateway.
 pub const SECOND_PUBLIC: Dual<IpNet> = ranges([198, 19, 0], 24, [0x2001, 0xdb8, 2, 0], 64);
 /// The range of the class `routed`, which `router` learns by BGP.
-pub const ROUTED: Dual<IpNet> = ranges([198, 19, 1], 24, [0x2001, 0xdb8, 3, 0], 64);
+pub(crate) const ROUTED: Dual<IpNet> = ranges([198, 19, 1], 24, [0x2001, 0xdb8, 3, 0], 64);
 /// Public addresses for benchmarks that need thousands.
 pub(crate) const BULK: Dual<IpNet> = ranges([198, 19, 128], 17, [0x2001, 0xdb8, 4, 0], 64);
 pub const PODS: Dual<IpNet> = ranges([10, 244, 0], 16, [0xfd00, 0x10, 0x244, 0], 48);
 pub const SERVICES: Dual<IpNet> = ranges([10, 96, 0], 16, [0xfd00, 0x10, 0x96, 0], 112);
 /// The link between the nodes' `ovn0` and the `gateway` pod network's router.
 pub const JOIN: Dual<IpNet> = ranges([100, 64, 0], 16, [0xfd00, 0x100, 0x64, 0], 112);
-/// The addresses, pods and public addresses of Nodes that have no host. No packet is sent to these.
+/// The addresses and pods of Nodes that have no host. No packet is sent to these.
 pub(crate) const FAR_LAN: Dual<IpNet> = ranges([172, 16, 0], 16, [0xfd00, 0x172, 0x16, 0], 64);
 pub(crate) const FAR_PODS: Dual<IpNet> = ranges([10, 16, 0], 12, [0xfd00, 0x10, 0x16, 0], 64);
-pub(crate) const FAR_PUBLIC: Dual<IpNet> = ranges([198, 19, 128], 17, [0x2001, 0xdb8, 4, 0], 64);
 
 pub const CLIENT: Dual<IpAddr> = Dual {
     v4: IpAddr::V4(Ipv4Addr::new(192, 0, 2, 10)),

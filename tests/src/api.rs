@@ -1,6 +1,7 @@
 //! Clients of the lab's API server, usable from outside the lab's network.
 
 use std::{
+    collections::BTreeMap,
     fmt::Debug,
     net::{Ipv4Addr, SocketAddr},
 };
@@ -12,11 +13,12 @@ use kube::{
     Api, Client, Config, Resource,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams},
     client::ConfigExt,
+    core::Request,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{Host, control_plane::ETCD, eventually};
+use crate::{Host, control_plane::ETCD, eventually, objects::named};
 
 /// The API server as one user sees it.
 #[derive(Clone)]
@@ -116,11 +118,8 @@ impl Cluster {
 
     /// Creates a namespace that is ready for pods, unless it exists.
     pub async fn namespace(&self, name: &str) -> Result<()> {
-        self.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})).await?;
-        let metadata = json!({"namespace": name, "name": "default"});
-        self.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}))
-            .await
-            .map(drop)
+        self.apply(named("v1", "Namespace", name)).await?;
+        self.apply(named("v1", "ServiceAccount", &format!("{name}/default"))).await.map(drop)
     }
 
     /// A token of a ServiceAccount, for this TokenRequest's `spec`.
@@ -131,9 +130,26 @@ impl Cluster {
         Ok(answer["status"]["token"].as_str().context("no token was issued")?.into())
     }
 
+    /// The writes that the server has been asked for, done or refused, by the labels of its metric.
+    /// Counts those to Mooring's kinds, and to these resources of the core group.
+    pub async fn writes(&self, core: &[&str]) -> Result<BTreeMap<String, u64>> {
+        let metrics = self.client.request_text(Request::new("").get("metrics", &Default::default())?).await?;
+        let is_counted = |(labels, _): &(&str, &str)| {
+            let has = |label, values: &[&str]| {
+                values.iter().any(|it| labels.contains(&format!(",{label}=\"{it}\"")))
+            };
+            has("verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
+                && (has("group", &["local.sdn.cozystack.io"]) || has("group", &[""]) && has("resource", core))
+        };
+        let series = metrics
+            .lines()
+            .filter_map(|line| line.strip_prefix("apiserver_request_total{")?.split_once("} "));
+        series.filter(is_counted).map(|(labels, count)| Ok((labels.into(), count.parse()?))).collect()
+    }
+
     pub(crate) async fn ready(&self) -> Result<()> {
         eventually("the API server is ready", async || {
-            let request = kube::core::Request::new("").get("readyz", &Default::default())?;
+            let request = Request::new("").get("readyz", &Default::default())?;
             let answer = self.client.request_text(request).await?;
             ensure!(answer == "ok", "{answer}");
             Ok(())

@@ -1,26 +1,11 @@
-//! What a tenant does to give a VM an address.
+//! The ways in which a workload gets an address.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Cluster, Guest, eventually};
-
-pub const API_VERSION: &str = "local.sdn.cozystack.io/v1alpha1";
-
-pub(crate) fn attachment(namespace: &str, vm: &str, name: &str, load_balancer: Value) -> Value {
-    json!({
-        "apiVersion": API_VERSION,
-        "kind": "EndpointAttachment",
-        "metadata": {"namespace": namespace, "name": name},
-        "spec": {
-            "applicationRef": {"kind": "VMInstance", "name": vm},
-            "endpoint": {"serviceName": format!("vm-instance-{vm}")},
-            "loadBalancer": load_balancer,
-        },
-    })
-}
+use crate::{Cluster, Guest, eventually, objects::attachment};
 
 impl Cluster {
     /// Creates or changes the EndpointAttachment `name` of `vm`.
@@ -31,6 +16,12 @@ impl Cluster {
     /// Attaches, waits until traffic can flow, and returns the first address.
     pub async fn give_address(&self, vm: &Guest, name: &str, load_balancer: Value) -> Result<IpAddr> {
         self.attached(&self.attach(vm, name, load_balancer).await?).await
+    }
+
+    /// Creates or changes a Service, and plays the allocator that gives it `address`.
+    pub async fn apply_with_ingress(&self, service: Value, address: IpAddr) -> Result<Value> {
+        let status = json!({"loadBalancer": {"ingress": [{"ip": address}]}});
+        self.set_status(&self.apply(service).await?, status).await
     }
 
     /// Waits until an attachment's present spec is `Attached`, and returns its first address.

@@ -3,13 +3,12 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use mooring_api::keys;
-use serde_json::json;
 
 use crate::{
-    API_VERSION, Lab, Part,
+    Lab, Part,
     addresses::{Dual, LAN, ROUTED},
     eventually, manual,
+    objects::{Edit, class},
     sandbox::SHARED,
 };
 
@@ -35,14 +34,8 @@ impl Lab {
         for host in ["router"].iter().chain(nodes) {
             self.start(&Part::Bird((*host).into())).await?;
         }
-        let parameters = json!({"addresses": ROUTED.both(), "announce": "Route"});
         self.admin
-            .apply(json!({
-                "apiVersion": API_VERSION,
-                "kind": "IPAddressClass",
-                "metadata": {"name": ROUTED_CLASS},
-                "spec": {"provisioner": keys::BUILT_IN_PROVISIONER, "parameters": parameters},
-            }))
+            .apply(class(ROUTED_CLASS, &ROUTED.both()).with("spec.parameters.announce", "Route"))
             .await?;
         eventually("every BGP session is up", async || {
             let sessions = self.router().exec(&["birdc", "-s", SOCKET, "show", "protocols"])?;

@@ -11,7 +11,6 @@ use mooring_api::{
     keys,
     nat::{Datapath, NATNode},
 };
-use serde_json::json;
 
 use crate::{
     Cluster, Cni, Host, Lab, Node, Part,
@@ -20,6 +19,7 @@ use crate::{
     control_plane, eventually,
     fabric::Fabric,
     lab::State,
+    objects::{Edit, class},
     paths,
     release::Image,
     sandbox::Sandbox,
@@ -187,7 +187,7 @@ impl Builder {
             lab.start(&Part::ControllerManager).await?;
         }
         if self.default_class {
-            let class = default_class();
+            let class = class("public", &PUBLIC.both()).annotated(keys::annotation::DEFAULT_CLASS, "true");
             eventually("classes are served", async || lab.admin.apply(&class).await).await?;
         }
         if self.controller {
@@ -213,19 +213,4 @@ async fn agent_reported(lab: &Lab, node: &str) -> Result<()> {
         Err(death) => Ok(Err(death)),
     })
     .await?
-}
-
-fn default_class() -> serde_json::Value {
-    json!({
-        "apiVersion": crate::API_VERSION,
-        "kind": "IPAddressClass",
-        "metadata": {
-            "name": "public",
-            "annotations": {keys::annotation::DEFAULT_CLASS: "true"},
-        },
-        "spec": {
-            "provisioner": keys::BUILT_IN_PROVISIONER,
-            "parameters": {"addresses": PUBLIC.both()},
-        },
-    })
 }

@@ -148,7 +148,7 @@ impl Host {
         self.run(|| Ok(fs::read_to_string(format!("/sys/class/net/{interface}/address"))?.trim().into()))
     }
 
-    pub fn socket(&self, domain: Domain, kind: Type, protocol: Option<Protocol>) -> Result<Socket> {
+    pub(crate) fn socket(&self, domain: Domain, kind: Type, protocol: Option<Protocol>) -> Result<Socket> {
         self.run(|| Ok(Socket::new(domain, kind, protocol)?))
     }
 
@@ -186,7 +186,7 @@ impl Host {
     }
 
     /// Joins this host's interface `here` to `peer`'s interface `there`, and brings both up.
-    pub fn connect(&self, here: &str, peer: &Host, there: &str, mtu: u16) -> Result<()> {
+    pub(crate) fn connect(&self, here: &str, peer: &Host, there: &str, mtu: u16) -> Result<()> {
         let netns = path_of(&peer.0.net);
         self.ip(&format!(
             "link add {here} mtu {mtu} up type veth peer name {there} mtu {mtu} netns {netns}"

@@ -28,8 +28,8 @@ pub enum PodIp {
 /// A migration under way. End it with [`Self::finish`] or [`Self::abort`].
 #[must_use]
 pub struct Migration<'a> {
-    pub source: Guest,
-    pub target: Guest,
+    source: Guest,
+    target: Guest,
     lab: &'a Lab,
     /// The VMI and the target pod, as last applied.
     vmi: Value,

@@ -82,7 +82,13 @@ impl FromStr for Part {
 }
 
 /// A running program, killed when dropped.
-pub(crate) struct Process(Child);
+pub struct Process(Child);
+
+impl From<Child> for Process {
+    fn from(child: Child) -> Self {
+        Self(child)
+    }
+}
 
 impl Drop for Process {
     fn drop(&mut self) {
@@ -188,7 +194,6 @@ impl Lab {
     fn run_program(&self, part: &Part, host: &Host, line: &str) -> Result<Child> {
         let (mut words, log) = (line.split_whitespace(), self.open_log(part)?);
         let mut command = host.command(words.next().unwrap_or_default());
-        // Collecting garbage less often saves these Go programs much of their start-up.
         host.spawn(command.args(words).stdout(log.try_clone()?).stderr(log))
     }
 

@@ -23,16 +23,15 @@ pub(crate) async fn run() -> Result<()> {
 
 async fn show(lab: &Lab) -> Result<()> {
     let (vm, tenant) = (lab.vm("demo/web", "node-1").await?, lab.tenant("demo").await?);
-    let client = |family| lab.client().at(CLIENT.of(family));
     let mut servers = Vec::new();
     for family in Family::ALL {
-        servers.extend([vm.end(family).serve(&[LISTED, UNLISTED])?, client(family).serve(&[LISTED])?]);
+        servers.extend([vm.end(family).serve(&[LISTED, UNLISTED])?, lab.caller(family).serve(&[LISTED])?]);
     }
     println!("The VM {} runs on {} as {}.", vm.name(), vm.node, vm.addresses);
 
     heading("Its tenant attaches three addresses");
     let attach = async |name, load_balancer: serde_json::Value| {
-        let address = tenant.attached(&tenant.attach(&vm, name, load_balancer.clone()).await?).await?;
+        let address = tenant.give_address(&vm, name, load_balancer.clone()).await?;
         println!("{name:<5} {load_balancer:<38} got {address}", load_balancer = load_balancer.to_string());
         anyhow::Ok(address)
     };
@@ -42,12 +41,12 @@ async fn show(lab: &Lab) -> Result<()> {
 
     heading("An outside client calls each, and the VM sees the client's own address");
     for (address, port) in [(main, UNLISTED), (https, LISTED), (six, UNLISTED)] {
-        let client = client(Family::of(address));
+        let client = lab.caller(Family::of(address));
         call(&client, (address, port).into(), vm.name(), client.ip).await?;
     }
 
     heading("The port list refuses a port that the VM listens on");
-    client(Family::IPv4).unanswered(Transport::Tcp, (https, UNLISTED)).await?;
+    lab.caller(Family::IPv4).unanswered(Transport::Tcp, (https, UNLISTED)).await?;
     let map = lab.node(&vm.node)?.map()?;
     let drops = map.addresses.iter().filter(|it| it.address == https).flat_map(|it| &it.counters.drops);
     let drops: Vec<_> = drops.map(|(reason, count)| format!("{count} as {reason}")).collect();

@@ -43,7 +43,7 @@ pub(crate) async fn share(client: Client, flows: Flows, mut peers: Receiver<Peer
 }
 
 async fn follow(reports: Api<NATNode>, node: String, flows: Flows, peers: Receiver<Peers>) {
-    let mut port = None;
+    let (mut port, mut was_cut) = (None, false);
     loop {
         // The peer's certificate changes when it restarts. With the API away, the last one known is still tried.
         match find_port(&reports, &node).await {
@@ -53,9 +53,15 @@ async fn follow(reports: Api<NATNode>, node: String, flows: Flows, peers: Receiv
         while let Some(port) = &port {
             let (started, addresses) =
                 (Instant::now(), peers.borrow().get(&node).cloned().unwrap_or_default());
-            if let Err(error) = fetch(port, &addresses, &flows).await {
-                warn!(node, "cannot take in a peer's flows: {error:#}");
-                break;
+            match fetch(port, &addresses, &flows).await {
+                Ok(most) if most >= MAX_LISTED && !std::mem::replace(&mut was_cut, true) => {
+                    warn!(node, ?addresses, "only {MAX_LISTED} of a workload's flows follow it to this node");
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    warn!(node, "cannot take in a peer's flows: {error:#}");
+                    break;
+                }
             }
             sleep(FETCH_EVERY.max(started.elapsed() * REST)).await;
         }
@@ -68,19 +74,19 @@ async fn find_port(reports: &Api<NATNode>, node: &str) -> Result<(SocketAddr, St
     status.and_then(|status| status.endpoint.zip(status.fingerprint)).context("its NATNode names none")
 }
 
+/// Gives the length of the longest list that came.
 async fn fetch(
     (endpoint, fingerprint): &(SocketAddr, String),
     addresses: &[IpAddr],
     flows: &Flows,
-) -> Result<()> {
+) -> Result<usize> {
+    let mut most = 0;
     for addresses in addresses.chunks(ADDRESSES_PER_WORKLOAD) {
         let path = format!("/flows?addresses={}&limit={MAX_LISTED}", addresses.iter().join(","));
         let body = mooring_port::get(*endpoint, fingerprint, &mooring_port::own_token()?, &path).await?;
         let listed: Vec<Flow> = serde_json::from_slice(&body)?;
-        if listed.len() >= MAX_LISTED {
-            warn!(?addresses, "only {MAX_LISTED} of a workload's flows follow it to this node");
-        }
+        most = most.max(listed.len());
         flows.resume(&addresses.iter().copied().collect(), &listed).await?;
     }
-    Ok(())
+    Ok(most)
 }

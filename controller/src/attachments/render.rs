@@ -4,8 +4,7 @@ use itertools::Itertools;
 use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
 use mooring_api::{
     Reason,
-    attachment::LoadBalancer,
-    attachment::PLACEHOLDER_PORT,
+    attachment::{LoadBalancer, PLACEHOLDER_PORT},
     filter::{Method, Protocol},
     keys::{annotation, label},
     range::parse_cidr,

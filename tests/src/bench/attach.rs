@@ -20,6 +20,7 @@ use crate::{
     Guest, Lab,
     addresses::{CLIENT, PUBLIC},
     eventually,
+    objects::named,
     traffic::in_time,
 };
 
@@ -34,8 +35,7 @@ pub(super) async fn latency(rounds: usize) -> Result<Vec<Outcome>> {
         let all = Lab::builder().nodes(1).datapath(datapath).run(async |lab| {
             let vm = lab.vm("bench/vm", "node-1").await?;
             let _server = vm.end(Family::IPv4).serve(&[PORT])?;
-            let metadata = json!({"namespace": vm.namespace, "name": "bare"});
-            lab.admin.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})).await?;
+            lab.admin.apply(named("v1", "ConfigMap", "bench/bare")).await?;
             let mut all = Vec::new();
             for number in 0..=rounds as u32 {
                 all.push(round(lab, &vm, number).await?);

@@ -13,7 +13,7 @@ use mooring_api::{
 use super::{Measurement, Series};
 use crate::{
     Guest, Lab, Node, Part,
-    addresses::{CLIENT, CROWD, Dual, OUTSIDE, PUBLIC},
+    addresses::{CROWD, Dual, OUTSIDE, PUBLIC},
     cozy_proxy, placement,
     traffic::Transport,
 };
@@ -130,7 +130,7 @@ impl<'a> Contender<'a> {
 
     /// Opens the measured flow for real, which also fills the neighbour caches.
     pub(super) async fn establish(&self, lab: &Lab, family: Family) -> Result<()> {
-        let (client, vm) = (lab.client().at(CLIENT.of(family)), self.vm.end(family));
+        let (client, vm) = (lab.caller(family), self.vm.end(family));
         let is_masqueraded = self.public.of(family) == self.node.addresses().of(family);
         let (caller, from, callee, to) = match is_masqueraded {
             true => (&vm, VM_PORT, &client, SocketAddr::new(client.ip, CLIENT_PORT)),

@@ -16,7 +16,6 @@ use tokio::{
 use super::{Measurement, Outcome, Score};
 use crate::{
     Guest, Lab, PATIENCE, PodIp, ROUTED_CLASS,
-    addresses::CLIENT,
     traffic::{ANSWER, End},
 };
 
@@ -51,12 +50,12 @@ async fn measure(lab: &Lab, neighbour: &Guest, class: &str, rounds: usize) -> Re
     let vm = lab.vm(&format!("bench/{class}"), NODES[0]).await?;
     let _server = vm.end(Family::IPv4).serve(&[PORT])?;
     let primary = json!({"className": class, "method": "WholeIP"});
-    lab.admin.attached(&lab.admin.attach(&vm, &format!("{class}-primary"), primary).await?).await?;
+    lab.admin.give_address(&vm, &format!("{class}-primary"), primary).await?;
     let ports = json!([{"protocol": "UDP", "port": PORT}]);
     let secondary = json!({"className": class, "method": "PortList", "extraPorts": ports});
-    let address = lab.admin.attached(&lab.admin.attach(&vm, class, secondary).await?).await?;
+    let address = lab.admin.give_address(&vm, class, secondary).await?;
 
-    let mut outside = Probe::new(&lab.client().at(CLIENT.v4), (address, PORT).into()).await?;
+    let mut outside = Probe::new(&lab.caller(Family::IPv4), (address, PORT).into()).await?;
     let mut inside = Probe::new(&neighbour.end(Family::IPv4), (vm.addresses.v4, PORT).into()).await?;
     let mut measurement = Measurement::default();
     for round in 1..=rounds {

@@ -12,9 +12,7 @@ use mooring_api::{
 
 use super::{Measurement, Outcome, Score, Series, bulk, contenders::VM_PORT};
 use crate::{
-    Guest, Lab, PATIENCE, Part,
-    addresses::{CLIENT, PUBLIC},
-    eventually, eventually_within, placement,
+    Guest, Lab, PATIENCE, Part, addresses::PUBLIC, eventually, eventually_within, placement,
     traffic::Transport,
 };
 
@@ -86,7 +84,7 @@ async fn fill(lab: &Lab, vm: &Guest) -> Result<f64> {
     let end = bulk::programmed(lab, node, MAPPINGS as usize).await?;
 
     let _server = vm.end(Family::IPv4).serve(&[VM_PORT])?;
-    lab.client().at(CLIENT.v4).call(Transport::Tcp, (PUBLIC.host(1).v4, VM_PORT)).await?;
+    lab.call(Transport::Tcp, (PUBLIC.host(1).v4, VM_PORT), vm.name()).await?;
     eventually_within(4 * PATIENCE, "every NATMap is programmed", async || {
         let waiting =
             lab.admin.list::<NATMap>().await?.iter().filter(|map| !is_programmed(Some(map))).count();

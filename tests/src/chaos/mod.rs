@@ -9,13 +9,18 @@ mod witness;
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use mooring_api::{Family, keys, nat::Datapath};
+use mooring_api::{Family, nat::Datapath};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use witness::Witness;
 
-use crate::{API_VERSION, Guest, Lab, Part, Partition, PodIp, addresses::PUBLIC, traffic::Server};
+use crate::{
+    Guest, Lab, Part, Partition, PodIp,
+    addresses::PUBLIC,
+    objects::{Edit, claim, class},
+    traffic::Server,
+};
 
 const CLASS: &str = "scarce";
 /// How many addresses the class has of each family.
@@ -92,14 +97,7 @@ impl<'a> Run<'a> {
     async fn begin(lab: &'a Lab, seed: u64) -> Result<(Self, Vec<Server>)> {
         let (first, last) = (PUBLIC.host(1), PUBLIC.host(SCARCITY as u32));
         let ranges = Family::ALL.map(|family| format!("{}-{}", first.of(family), last.of(family)));
-        let spec = json!({
-            "provisioner": keys::BUILT_IN_PROVISIONER,
-            "reclaimPolicy": "Delete",
-            "parameters": {"addresses": ranges},
-        });
-        let metadata = json!({"name": CLASS});
-        let class =
-            json!({"apiVersion": API_VERSION, "kind": "IPAddressClass", "metadata": metadata, "spec": spec});
+        let class = class(CLASS, &ranges).with("spec.reclaimPolicy", "Delete");
         crate::eventually("classes are served", async || lab.admin.apply(&class).await).await?;
 
         let mut run = Self {
@@ -171,12 +169,8 @@ impl<'a> Run<'a> {
         let families: Vec<_> = Family::ALL.into_iter().filter(has_room).collect();
         let Some(&family) = families.choose(&mut self.random) else { return self.detach().await };
         let (vm, name) = (self.random.random_range(0..VMS.len()), format!("claim-{}", self.serial));
-        let object = json!({
-            "apiVersion": API_VERSION,
-            "kind": "IPAddressClaim",
-            "metadata": {"namespace": self.vms[vm].namespace, "name": name},
-            "spec": {"className": CLASS, "family": family},
-        });
+        let id = format!("{}/{name}", self.vms[vm].namespace);
+        let object = claim(&id, json!({"className": CLASS, "family": family}));
         self.lab.admin.apply(&object).await?;
         let attachment = self.attachment(vm, &name).await?;
         let told = format!("attach {name} ({family}) to {}", VMS[vm]);

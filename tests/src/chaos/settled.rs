@@ -10,7 +10,7 @@ use mooring_api::{
 use serde_json::Value;
 
 use super::{Run, SERVED};
-use crate::{Node, addresses::CLIENT, eventually, traffic::Transport};
+use crate::{Node, eventually, traffic::Transport};
 
 impl Run<'_> {
     /// The kernels are compared with what the tenants asked for, not with what the controller wrote.
@@ -32,9 +32,7 @@ impl Run<'_> {
         })
         .await?;
         for (address, vm) in self.claims.iter().filter_map(|it| Some((it.address?, &self.vms[it.vm]))) {
-            let client = self.lab.client().at(CLIENT.of(Family::of(address)));
-            let seen = client.call(Transport::Tcp, (address, SERVED)).await?.seen;
-            ensure!(seen.host == vm.name(), "{} answered for {}'s {address}", seen.host, vm.name());
+            self.lab.call(Transport::Tcp, (address, SERVED), vm.name()).await?;
         }
         Ok(())
     }

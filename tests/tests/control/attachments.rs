@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lab::{API_VERSION, Lab, Part, eventually};
+use lab::{API_VERSION, Lab, Part, eventually, objects::*};
 use mooring_api::{
     Family, Reason,
     keys::{annotation, label},
@@ -11,18 +11,13 @@ use mooring_api::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    expect::{Expect, falls_silent, reaches},
-    objects::*,
-};
-
 #[tokio::test(flavor = "multi_thread")]
 async fn attachments_carry_traffic_go_with_their_namespace_and_then_rest() -> Result<()> {
     Lab::builder()
         .nodes(2)
         .with_kube_proxy()
         .run(async |lab| {
-            futures::try_join!(postgres(lab), suspension(lab), namespace_deletion(lab))?;
+            futures::try_join!(postgres(lab), suspension(lab), namespace_deletion(lab), waiting_claim(lab))?;
             settled(lab).await
         })
         .await
@@ -67,16 +62,16 @@ async fn postgres(lab: &Lab) -> Result<()> {
     let v4 = tenant.attached(&attachment).await?;
     let v6 = tenant.get(&attachment).await?["status"]["addresses"][1].as_str().context("no IPv6")?.parse()?;
     for ip in [v4, v6] {
-        reaches(lab, (ip, 5432), "db/main-1").await?.echo(100_000).await?;
+        lab.reaches((ip, 5432), "db/main-1").await?.echo(100_000).await?;
     }
-    falls_silent(lab, (v4, 9187)).await?;
+    lab.falls_silent((v4, 9187)).await?;
 
     api.apply(release(false)).await?;
     tenant.says(&attachment, "Provisioned", Reason::GuardRefused).await?;
-    falls_silent(lab, (v4, 5432)).await?;
+    lab.falls_silent((v4, 5432)).await?;
     api.apply(release(true)).await?;
     ensure!(tenant.attached(&attachment).await? == v4, "the address changed");
-    reaches(lab, (v4, 5432), "db/main-1").await.map(drop)
+    lab.reaches((v4, 5432), "db/main-1").await.map(drop)
 }
 
 async fn suspension(lab: &Lab) -> Result<()> {
@@ -88,13 +83,13 @@ async fn suspension(lab: &Lab) -> Result<()> {
     ] {
         let attachment = api.attach(&vm, name, wish).await?;
         let ip = api.attached(&attachment).await?;
-        reaches(lab, (ip, 80), "noisy/vm").await?;
+        lab.reaches((ip, 80), "noisy/vm").await?;
         api.apply(address(ip, "public").annotated(annotation::SUSPENDED, "abuse")).await?;
         ensure!(api.says(&attachment, condition, reason).await?.contains("abuse"));
-        falls_silent(lab, (ip, 80)).await?;
+        lab.falls_silent((ip, 80)).await?;
         api.apply(address(ip, "public")).await?;
         ensure!(api.attached(&attachment).await? == ip);
-        reaches(lab, (ip, 80), "noisy/vm").await?;
+        lab.reaches((ip, 80), "noisy/vm").await?;
     }
     Ok(())
 }
@@ -111,12 +106,11 @@ async fn namespace_deletion(lab: &Lab) -> Result<()> {
     api.apply(claim("leaving/deleted", json!({ "className": "disposable" }))).await?;
     let mut addresses = Vec::new();
     for wish in [json!({ "claimName": "retained" }), json!({ "claimName": "deleted" }), json!({})] {
-        let attachment =
-            api.attach(&vm, &format!("x{}", addresses.len()), wish.with("method", "WholeIP")).await?;
-        addresses.push(address(api.attached(&attachment).await?, "public"));
+        let (name, wish) = (format!("x{}", addresses.len()), wish.with("method", "WholeIP"));
+        addresses.push(address(api.give_address(&vm, &name, wish).await?, "public"));
     }
 
-    let namespace = object("v1", "Namespace", "leaving", json!({}));
+    let namespace = named("v1", "Namespace", "leaving");
     api.delete(&namespace).await?;
     eventually("the kubelet is told to end the pod", async || {
         ensure!(!api.get(&vm.pod).await?["metadata"]["deletionTimestamp"].is_null());
@@ -137,28 +131,22 @@ async fn namespace_deletion(lab: &Lab) -> Result<()> {
     .await
 }
 
-/// The writes that the API server has been asked for, done or refused, to anything that Mooring writes.
-fn writes(lab: &Lab) -> Result<Vec<String>> {
-    let metrics = lab.kubectl(&["get", "--raw", "/metrics"])?;
-    let has_any = |line: &str, label: &str, values: &[&str]| {
-        values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
-    };
-    let is_write = |line: &&str| {
-        line.starts_with("apiserver_request_total{")
-            && has_any(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
-            && (has_any(line, "group", &["local.sdn.cozystack.io"])
-                || has_any(line, "resource", &["services", "events"]))
-    };
-    Ok(metrics.lines().filter(is_write).map(String::from).collect())
+/// The controller looks at such a claim again every 30 s, which is its longest timer.
+async fn waiting_claim(lab: &Lab) -> Result<()> {
+    let (api, wish) = (&lab.admin, json!({ "className": "single" }));
+    api.apply(class("single", &["198.19.1.1"]).with("spec.parameters.announce", "None")).await?;
+    api.bound(&api.apply(claim("default/first", wish.clone())).await?).await?;
+    api.event(&api.apply(claim("default/second", wish)).await?, Reason::PoolExhausted).await.map(drop)
 }
 
 async fn settled(lab: &Lab) -> Result<()> {
     // Silence can only be seen by listening for a while.
     let listen = async |seconds| tokio::time::sleep(Duration::from_secs(seconds)).await;
+    let writes = async || lab.admin.writes(&["services", "events"]).await;
     let before = eventually("the last writes are done", async || {
-        let before = writes(lab)?;
+        let before = writes().await?;
         listen(1).await;
-        ensure!(!before.is_empty() && writes(lab)? == before);
+        ensure!(!before.is_empty() && writes().await? == before);
         Ok(before)
     })
     .await?;
@@ -170,8 +158,9 @@ async fn settled(lab: &Lab) -> Result<()> {
         Ok(())
     })
     .await?;
-    listen(5).await;
-    let new: Vec<_> = writes(lab)?.into_iter().filter(|line| !before.contains(line)).collect();
+    listen(35).await;
+    let mut new = writes().await?;
+    new.retain(|labels, count| before.get(labels) != Some(count));
     ensure!(new.is_empty(), "a settled cluster was written to: {new:#?}");
     Ok(())
 }

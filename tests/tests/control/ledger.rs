@@ -1,11 +1,11 @@
 //! Reclaim, restore, garbage collection, quota and another's provisioner.
 
 use anyhow::{Context, Result, ensure};
-use lab::{Cluster, Lab, eventually};
+use lab::{Cluster, Lab, eventually, objects::*};
 use mooring_api::{Reason, keys::annotation};
 use serde_json::{Value, json};
 
-use crate::{example, expect::Expect, objects::*};
+use crate::example;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn addresses_are_kept_and_freed_as_their_policies_say() -> Result<()> {
@@ -144,7 +144,7 @@ async fn example_provisioner(lab: &Lab) -> Result<()> {
         "allowances": [{ "maxAddresses": 1 }],
         "parameters": { "eipalloc-1": "198.19.4.1", "eipalloc-2": "198.19.4.2" },
     });
-    api.apply(class("cloud", &[]).with("spec", spec)).await?;
+    api.apply(object(lab::API_VERSION, "IPAddressClass", "cloud", spec)).await?;
     let provisioner = async {
         let mut passes = tokio::time::interval(std::time::Duration::from_millis(200));
         loop {

@@ -6,9 +6,7 @@
 mod attachments;
 #[path = "../../../api/examples/provisioner/provision.rs"]
 mod example;
-mod expect;
 mod ledger;
-mod objects;
 mod played;
 mod provisioners;
 mod race;

@@ -3,15 +3,16 @@
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
-use lab::{Lab, Part, eventually};
+use lab::{
+    Lab, Part, eventually,
+    objects::{claim, class},
+};
 use mooring_api::{
     address::IPAddress,
     claim::{BOUND, IPAddressClaim},
     condition,
 };
 use serde_json::json;
-
-use crate::objects::{claim, class};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn two_hundred_claims_share_128_addresses_while_the_controller_is_killed_five_times() -> Result<()> {

@@ -1,10 +1,8 @@
 //! What the CRDs refuse at write time, and whom the admission policies spare.
 
 use anyhow::{Result, ensure};
-use lab::{API_VERSION, Lab, eventually};
+use lab::{API_VERSION, Lab, eventually, objects::*};
 use serde_json::{Value, json};
-
-use crate::{expect::Expect, objects::*};
 
 fn attachment(name: &str, load_balancer: Value) -> Value {
     let application = json!({ "kind": "VMInstance", "name": "vm" });

@@ -1,11 +1,9 @@
 //! Each stage without the others, under the RBAC that the chart gives it, and without Flux or KubeVirt.
 
 use anyhow::{Result, ensure};
-use lab::{API_VERSION, Lab, Part, eventually};
+use lab::{API_VERSION, Lab, Part, eventually, objects::*};
 use mooring_api::{Reason, keys::annotation, nat::NATMap};
 use serde_json::json;
-
-use crate::{expect::Expect, objects::*};
 
 async fn switch(lab: &Lab, on: &str) -> Result<()> {
     ensure!(!lab.logs(&Part::Controller)?.contains("forbidden"), "the controller lacks a right");
@@ -45,7 +43,7 @@ async fn each_stage_works_alone_and_notices_the_kinds_that_arrive_later() -> Res
             switch(lab, "provisioners.builtIn").await?;
             let user = api.apply(user_of("ip", "t/user")).await?;
             api.shows(&user, "status.loadBalancer.ingress.0.ip", "203.0.113.9").await?;
-            let handed = crate::objects::claim("t/handed", json!({ "className": "c" }));
+            let handed = lab::objects::claim("t/handed", json!({ "className": "c" }));
             api.apply(handed.annotated(annotation::PROVISIONER, mooring_api::keys::BUILT_IN_PROVISIONER))
                 .await?;
             api.shows(&address("203.0.113.1".parse()?, "c"), "spec.claimRef.name", "handed").await?;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use kube::Api;
-use lab::{API_VERSION, Cluster, Guest, Lab, eventually};
+use lab::{API_VERSION, Cluster, Guest, Lab, eventually, objects::*, traffic::Transport};
 use mooring_api::{
     Family, Reason,
     address::IPAddress,
@@ -13,11 +13,6 @@ use mooring_api::{
     nat::NATMap,
 };
 use serde_json::{Value, json};
-
-use crate::{
-    expect::{Expect, falls_silent, reaches},
-    objects::*,
-};
 
 /// The tenant under test lives in `mine`. The VM and its address are another's.
 struct Neighbours<'a> {
@@ -35,9 +30,7 @@ async fn a_tenant_gets_nothing_of_anothers_and_no_more_than_its_allowance() -> R
         let (owner, vm) = (lab.tenant("theirs").await?, lab.vm("theirs/vm", "node-1").await?);
         let _server = vm.end(Family::IPv4).serve(&[80])?;
         let claim = owner.apply(claim("theirs/ip", json!({}))).await?;
-        let ip = owner
-            .attached(&owner.attach(&vm, "x", json!({ "claimName": "ip", "method": "WholeIP" })).await?)
-            .await?;
+        let ip = owner.give_address(&vm, "x", json!({ "claimName": "ip", "method": "WholeIP" })).await?;
         let it = Neighbours {
             lab,
             tenant: tenant_with_slices(lab).await?,
@@ -47,7 +40,7 @@ async fn a_tenant_gets_nothing_of_anothers_and_no_more_than_its_allowance() -> R
         };
 
         futures::try_join!(roles(&it), fences(&it), references(&it), endpoints(&it), allowance(&it))?;
-        reaches(lab, (ip, 80), "theirs/vm").await?;
+        lab.call(Transport::Tcp, (ip, 80), "theirs/vm").await?;
         lab.admin.shows(&address(ip, "public"), "status.associatedTo.namespace", "theirs").await?;
         let maps = lab.admin.list::<NATMap>().await?;
         let strays = maps
@@ -167,7 +160,7 @@ async fn endpoints(it: &Neighbours<'_>) -> Result<()> {
 
     for stray in [it.vm.addresses.v4, lab.node("node-1")?.addresses().v4] {
         tenant.says(&balanced, "Programmed", Reason::Programmed).await?;
-        reaches(lab, (balanced_ip, 80), "mine/web").await?;
+        lab.reaches((balanced_ip, 80), "mine/web").await?;
         for service in ["mapped", "balanced"] {
             eventually("the tenant may write slices", async || tenant.apply(slice(service, stray)).await)
                 .await?;
@@ -181,7 +174,7 @@ async fn endpoints(it: &Neighbours<'_>) -> Result<()> {
         tenant.shows(&balanced, "status.loadBalancer.ingress", Value::Null).await?;
         tenant.says(&mapped, "Programmed", Reason::WaitingForBackend).await?;
         for ip in [balanced_ip, mapped_ip] {
-            falls_silent(lab, (ip, 80)).await?;
+            lab.falls_silent((ip, 80)).await?;
         }
         tenant.delete(&slice("balanced", stray)).await?;
     }

@@ -1,7 +1,6 @@
 //! What the cases expect of traffic.
 
 use std::{net::IpAddr, time::Duration};
-use tokio::{sync::watch, time::interval};
 
 use anyhow::{Context, Result, ensure};
 use lab::{
@@ -9,7 +8,10 @@ use lab::{
     packet::{Packet, SYN, TCP, UDP},
     traffic::{End, Flow, Transport},
 };
-use tokio::time::timeout;
+use tokio::{
+    sync::watch,
+    time::{interval, timeout},
+};
 
 use crate::stage::OPEN;
 
@@ -124,13 +126,9 @@ macro_rules! ensure_eq {
 }
 pub(crate) use ensure_eq;
 
-/// Has the flows take turns to send, one each `period`. Ends only if an answer fails to come.
-pub(crate) async fn keep_busy(
-    mut flows: Vec<Flow>,
-    period: Duration,
-    sent: watch::Sender<u64>,
-) -> Result<()> {
-    let mut ticks = interval(period);
+/// Has the flows take turns to send, one every 5 ms. Ends only if an answer fails to come.
+pub(crate) async fn keep_busy(mut flows: Vec<Flow>, sent: watch::Sender<u64>) -> Result<()> {
+    let mut ticks = interval(Duration::from_millis(5));
     loop {
         for flow in &mut flows {
             ticks.tick().await;

@@ -1,19 +1,16 @@
 //! Runs many named cases on few labs.
 
-use std::{
-    any::type_name_of_val,
-    sync::{Arc, LazyLock, OnceLock},
-};
+use std::{any::type_name_of_val, sync::Arc};
 
 use anyhow::{Result, anyhow};
-use lab::{Builder, Cni, Lab, Part};
+use lab::{
+    Builder, Cni, Lab, Part,
+    shared::{SharedLab, block_on},
+};
 use libtest_mimic::Trial;
 use mooring_api::{Family, nat::Datapath};
-use tokio::runtime::Runtime;
 
 use crate::stage::{Serials, Stage};
-
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime starts"));
 
 type Body = dyn Fn(&Stage) -> Result<()> + Send + Sync;
 
@@ -27,7 +24,7 @@ impl Case {
     pub(crate) fn new(body: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static) -> Self {
         let path: Vec<_> = type_name_of_val(&body).split("::").collect();
         let name = path[path.len() - 2..].join("::");
-        Self { name, body: Arc::new(move |stage| RUNTIME.block_on(body(stage))) }
+        Self { name, body: Arc::new(move |stage| block_on(body(stage))) }
     }
 }
 
@@ -47,14 +44,13 @@ pub(crate) enum Seating {
     OwnNode,
 }
 
-/// A lab that starts with the first of its cases and ends with the last.
+/// A lab that gives each case a [`Stage`]. It ends with the last of them.
 pub(crate) struct Venue {
     pub(crate) datapath: Datapath,
     pub(crate) cni: Cni,
     pub(crate) serials: Serials,
     seating: Seating,
-    builder: Builder,
-    lab: OnceLock<Result<Lab>>,
+    lab: SharedLab,
 }
 
 impl Venue {
@@ -72,7 +68,7 @@ impl Venue {
                 builder.without_controller().without_cozystack().without_agents().without_controller_manager()
             }
         };
-        Arc::new(Self { datapath, cni, seating, builder, serials: Serials::default(), lab: OnceLock::new() })
+        Arc::new(Self { datapath, cni, seating, serials: Serials::default(), lab: SharedLab::new(builder) })
     }
 
     /// One trial for each case and family.
@@ -94,8 +90,7 @@ impl Venue {
     }
 
     fn perform(&self, body: &Body, family: Family) -> Result<()> {
-        let lab = self.lab.get_or_init(|| RUNTIME.block_on(self.open()));
-        let lab = lab.as_ref().map_err(|error| anyhow!("the lab did not start: {error:#}"))?;
+        let lab = self.lab.get(async |lab| self.prepare(lab).await)?;
         let seat = if self.seating == Seating::OwnNode { self.serials.nodes.next() as usize } else { 0 };
         let stage = Stage::new(lab, self, &lab.nodes()[seat], family);
         let outcome = body(&stage).map_err(|error| {
@@ -107,16 +102,15 @@ impl Venue {
             // The case may have stopped it already.
             _ = lab.stop(&Part::agent(stage.node.name()));
         }
-        outcome.and(RUNTIME.block_on(stage.clear()))
+        outcome.and(block_on(stage.clear()))
     }
 
-    async fn open(&self) -> Result<Lab> {
-        let lab = self.builder.clone().start().await?;
+    async fn prepare(&self, lab: &Lab) -> Result<()> {
         // A veth trusts offloaded checksums. With offload off on the last hop, they get checked.
         lab.router().sh("ethtool -K outside tx off")?;
         if self.seating != Seating::Product {
             lab.publish_ranges().await?;
         }
-        Ok(lab)
+        Ok(())
     }
 }

@@ -11,9 +11,9 @@ use std::{
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lab::{
-    Cni, Guest, Lab, Node, Part,
+    Cluster, Cni, Guest, Lab, Node, Part,
     addresses::{CROWD, Dual, PUBLIC},
-    placement,
+    objects, placement,
     traffic::{End, Server},
 };
 use mooring_api::{
@@ -22,6 +22,7 @@ use mooring_api::{
     inspect::Mapping,
     nat::{Datapath, Entry},
 };
+use serde_json::{Value, json};
 
 use crate::harness::Venue;
 
@@ -83,6 +84,11 @@ impl<'a> Stage<'a> {
         self.on(&self.lab.nodes()[1])
     }
 
+    /// `NAMESPACE/NAME`, in the case's namespace.
+    pub(crate) fn id(&self, name: &str) -> String {
+        format!("{}/{name}", self.namespace)
+    }
+
     pub(crate) fn agent(&self) -> Part {
         Part::agent(self.node.name())
     }
@@ -105,6 +111,11 @@ impl<'a> Stage<'a> {
         if self.family == Family::IPv4 { "ip" } else { "ip6" }
     }
 
+    /// Makes the router ask again who has an address.
+    pub(crate) fn forget(&self, address: IpAddr) -> Result<()> {
+        self.ip(self.lab.router(), &format!("neigh flush to {address}")).map(drop)
+    }
+
     /// A public address that no other case uses.
     pub(crate) fn address(&self) -> IpAddr {
         self.address_in(PUBLIC)
@@ -124,8 +135,7 @@ impl<'a> Stage<'a> {
     /// A workload with no public address, labelled `name` with its name.
     pub(crate) async fn pod(&self) -> Result<Workload> {
         let name = format!("pod-{}", self.serials.names.next());
-        let id = format!("{}/{name}", self.namespace);
-        let guest = self.lab.pod(&id, self.node.name(), &[("name", &name)]).await?;
+        let guest = self.lab.pod(&self.id(&name), self.node.name(), &[("name", &name)]).await?;
         // As on the way to `client`, so that the workload checks what it gets.
         self.node.exec(&["ethtool", "-K", &guest.port.name, "tx", "off"])?;
         self.guests.borrow_mut().push(guest.clone());
@@ -138,6 +148,18 @@ impl<'a> Stage<'a> {
         let addresses = grants.map(|grant| vm.add(self.address(), grant));
         self.program(&vm).await?;
         Ok((vm, addresses))
+    }
+
+    /// A Cozystack VM with a server in the case's family, and its owner's view of the cluster.
+    pub(crate) async fn tenant_vm(&self, name: &str, node: &str) -> Result<(Cluster, Guest, Peer)> {
+        let vm = self.lab.vm(&self.id(name), node).await?;
+        let peer = Peer::new(vm.end(self.family))?;
+        Ok((self.lab.tenant(&self.namespace).await?, vm, peer))
+    }
+
+    /// A claim for an address of the case's family.
+    pub(crate) fn claim(&self, name: &str) -> Value {
+        objects::claim(&self.id(name), json!({"family": self.family}))
     }
 
     /// Waits until the workload's node serves exactly its present entries.
@@ -195,6 +217,18 @@ impl Workload {
     pub(crate) fn add(&mut self, address: IpAddr, Grant { filter, egress }: Grant) -> IpAddr {
         self.entries.push(Entry { filter, egress, ..placement::secondary(address) });
         address
+    }
+
+    /// A LoadBalancer Service for its port [`OPEN`], TCP and UDP, that keeps its callers' addresses.
+    pub(crate) fn service(&self) -> Value {
+        let spec = json!({
+            "type": "LoadBalancer",
+            "externalTrafficPolicy": "Local",
+            "ipFamilies": [Family::of(self.ip)],
+            "selector": {"name": self.guest.name},
+            "ports": [{"name": "tcp", "port": OPEN}, {"name": "udp", "port": OPEN, "protocol": "UDP"}],
+        });
+        objects::object("v1", "Service", self.guest.name(), spec)
     }
 
     /// Makes the second address the primary, in place of the first.

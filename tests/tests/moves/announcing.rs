@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use anyhow::{Result, ensure};
 use lab::{Lab, eventually, throughout};
 
-use crate::checks::attach_both;
+use crate::checks::{all_reach, attach_both, serve};
 
 const NOBODY: &str = "02:00:00:00:de:ad";
 
@@ -35,18 +35,30 @@ async fn router_learns(lab: &Lab, addresses: [IpAddr; 2], node: &str) -> Result<
     eventually("the router has the node's MAC address", async || router_has(lab, addresses, &mac)).await
 }
 
-pub(crate) async fn a_new_mac_address_and_a_link_that_comes_up_are_announced(lab: &Lab) -> Result<()> {
+pub(crate) async fn a_returning_carrier_and_a_new_mac_address_are_announced(lab: &Lab) -> Result<()> {
     let (node, switch) = (lab.node("node-8")?, lab.host("switch")?);
-    let addresses = attach_both(lab, &lab.vm("announced/vm", node.name()).await?).await?;
+    let vm = lab.vm("announced/vm", node.name()).await?;
+    let (addresses, _servers) = (attach_both(lab, &vm).await?, serve(&vm)?);
+    let is_announced = async || {
+        router_learns(lab, addresses, node.name()).await?;
+        // The router must get an answer too, when it asks.
+        lab.router().ip(&addresses.map(|it| format!("neigh flush to {it}\n")).concat())?;
+        all_reach(lab, &addresses, &vm).await
+    };
 
     mislead_for_good(lab, addresses).await?;
     // Too brief for the agent to see the link down.
     switch.ip("link set node-8-lan down\nlink set node-8-lan up")?;
-    router_learns(lab, addresses, node.name()).await?;
+    is_announced().await?;
+
+    switch.ip("link set node-8-lan down")?;
+    mislead_for_good(lab, addresses).await?;
+    switch.ip("link set node-8-lan up")?;
+    is_announced().await?;
 
     mislead_for_good(lab, addresses).await?;
     node.ip("link set eth0 address 02:00:00:00:08:08")?;
-    router_learns(lab, addresses, node.name()).await
+    is_announced().await
 }
 
 pub(crate) async fn a_timer_repeats_the_announcement(lab: &Lab) -> Result<()> {

@@ -1,20 +1,19 @@
 //! What the cases ask of the cluster and of the network.
 
-use std::{net::IpAddr, time::Duration};
+use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use lab::{
-    Guest, Lab,
-    addresses::CLIENT,
-    eventually,
-    traffic::{End, SILENCE, Server, Transport},
+    Guest, Lab, eventually,
+    objects::named,
+    traffic::{SILENCE, Server},
 };
 use mooring_api::{
     Family,
     nat::{NATMap, Role},
 };
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 /// Every guest serves both. A port list has only the second.
 pub(crate) const UNLISTED: u16 = 80;
@@ -33,25 +32,16 @@ pub(crate) async fn attach_both(lab: &Lab, vm: &Guest) -> Result<[IpAddr; 2]> {
 }
 
 pub(crate) async fn attachment_status(lab: &Lab, namespace: &str, name: &str) -> Result<Value> {
-    let metadata = json!({"namespace": namespace, "name": name});
-    let object = json!({"apiVersion": lab::API_VERSION, "kind": "EndpointAttachment", "metadata": metadata});
-    Ok(lab.admin.get(&object).await?["status"].take())
+    let attachment = named(lab::API_VERSION, "EndpointAttachment", &format!("{namespace}/{name}"));
+    Ok(lab.admin.get(&attachment).await?["status"].take())
 }
 
-fn client(lab: &Lab, address: IpAddr) -> End {
-    lab.client().at(CLIENT.of(Family::of(address)))
-}
-
-/// Waits until the client's call to an address is answered by `guest`.
-pub(crate) async fn reaches(lab: &Lab, address: IpAddr, guest: &Guest) -> Result<()> {
-    eventually(&format!("{address} reaches {}", guest.name()), async || {
-        let client = client(lab, address);
-        let seen =
-            timeout(Duration::from_secs(1), client.call(Transport::Tcp, (address, LISTED))).await??.seen;
-        ensure!(seen.host == guest.name() && seen.peer.ip() == client.ip, "{seen:?}");
-        Ok(())
-    })
-    .await
+/// Waits until `guest` answers the client's calls to each address.
+pub(crate) async fn all_reach(lab: &Lab, addresses: &[IpAddr], guest: &Guest) -> Result<()> {
+    for &address in addresses {
+        lab.reaches((address, LISTED), guest.name()).await?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn maps_of(lab: &Lab, namespace: &str) -> Result<Vec<NATMap>> {
@@ -110,7 +100,7 @@ pub(crate) async fn only_answerer(lab: &Lab, address: IpAddr, node: &str) -> Res
             }}
         }}\n"
     ))?;
-    let caller = lab.client().udp((client(lab, address).ip, 0).into())?;
+    let caller = lab.client().udp((lab.caller(Family::of(address)).ip, 0).into())?;
     eventually(&format!("{node} alone answers for {address}"), async || {
         router.nft(&format!("flush set {table} senders\n"))?;
         router.ip(&format!("neigh flush to {address}"))?;

@@ -13,16 +13,16 @@ mod outages;
 use std::{
     any::type_name_of_val,
     process::ExitCode,
-    sync::{Arc, LazyLock, OnceLock, PoisonError, RwLock},
+    sync::{Arc, PoisonError, RwLock},
 };
 
 use anyhow::{Result, anyhow};
-use lab::{Builder, Lab};
+use lab::{
+    Builder, Lab,
+    shared::{SharedLab, block_on},
+};
 use libtest_mimic::{Arguments, Trial};
 use mooring_api::nat::Datapath;
-use tokio::runtime::Runtime;
-
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime starts"));
 
 /// The nodes that cases share, and must leave in working order. Each of the others is one case's.
 const SHARED: [&str; 3] = ["node-1", "node-2", "node-3"];
@@ -42,7 +42,7 @@ fn main() -> ExitCode {
             venue.shared(nodes::a_load_balanced_address_fails_over_when_a_lease_lapses),
             venue.shared(nodes::a_silent_nodes_address_goes_to_no_other_namespace_until_the_node_is_deleted),
             venue.shared(migrations::a_target_that_stays_unprogrammed_raises_an_event),
-            venue.shared(announcing::a_new_mac_address_and_a_link_that_comes_up_are_announced),
+            venue.shared(announcing::a_returning_carrier_and_a_new_mac_address_are_announced),
             venue.shared(migrations::bgp_routes_follow_the_vm),
             venue.shared(migrations::an_aborted_migration_leaves_the_addresses_with_the_source),
             venue.shared(migrations::one_migration_may_follow_hard_on_another),
@@ -65,7 +65,7 @@ fn main() -> ExitCode {
         small.alone(leader::a_restarted_leader_keeps_its_lease_and_a_deposed_one_exits),
         Trial::test("chaos::one_short_seed", || {
             let run = lab::chaos::run(CHAOS_SEED, CHAOS_STEPS, Datapath::Ebpf, drop);
-            Ok(RUNTIME.block_on(run).map_err(|error| format!("{error:#}"))?)
+            Ok(block_on(run).map_err(|error| format!("{error:#}"))?)
         }),
     ]);
     drop(small);
@@ -74,11 +74,10 @@ fn main() -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-/// A lab that starts with the first of its cases and ends with the last.
+/// A lab whose cases take turns. It ends with the last of them.
 struct Venue {
     datapath: Datapath,
-    builder: Builder,
-    lab: OnceLock<Result<Lab>>,
+    lab: SharedLab,
     turn: RwLock<()>,
 }
 
@@ -87,8 +86,7 @@ impl<T: AsyncFn(&Lab) -> Result<()> + Send + 'static> Case for T {}
 
 impl Venue {
     fn new(datapath: Datapath, builder: Builder) -> Arc<Self> {
-        let builder = builder.datapath(datapath);
-        Arc::new(Self { datapath, builder, lab: OnceLock::new(), turn: RwLock::default() })
+        Arc::new(Self { datapath, lab: SharedLab::new(builder.datapath(datapath)), turn: RwLock::default() })
     }
 
     /// A case that runs beside the other shared ones.
@@ -96,7 +94,7 @@ impl Venue {
         let venue = self.clone();
         Trial::test(self.name(&case), move || {
             let _turn = venue.turn.read().unwrap_or_else(PoisonError::into_inner);
-            Ok(perform(venue.lab()?, case)?)
+            Ok(venue.perform(case)?)
         })
     }
 
@@ -105,7 +103,7 @@ impl Venue {
         let venue = self.clone();
         Trial::test(self.name(&case), move || {
             let _turn = venue.turn.write().unwrap_or_else(PoisonError::into_inner);
-            Ok(perform(venue.lab()?, case)?)
+            Ok(venue.perform(case)?)
         })
     }
 
@@ -113,12 +111,8 @@ impl Venue {
         format!("{}::{}", type_name_of_val(case).trim_start_matches("moves::"), self.datapath)
     }
 
-    fn lab(&self) -> Result<&Lab> {
-        let lab = self.lab.get_or_init(|| RUNTIME.block_on(self.builder.clone().start()));
-        lab.as_ref().map_err(|error| anyhow!("the lab did not start: {error:#}"))
+    fn perform(&self, case: impl Case) -> Result<()> {
+        let lab = self.lab.get(async |_| Ok(()))?;
+        block_on(case(lab)).map_err(|error| anyhow!("{error:#}\n{}", lab.report()))
     }
-}
-
-fn perform(lab: &Lab, case: impl Case) -> Result<()> {
-    RUNTIME.block_on(case(lab)).map_err(|error| anyhow!("{error:#}\n{}", lab.report()))
 }

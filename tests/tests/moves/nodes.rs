@@ -3,22 +3,22 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
     Api, ResourceExt,
     api::{Patch, PatchParams},
 };
-use lab::{API_VERSION, Lab, NAMESPACE, Part, addresses::SECOND_PUBLIC, eventually, throughout};
-use mooring_api::{
-    keys,
-    nat::{NATMap, NATNode, Role::Active},
-};
+use lab::{Lab, NAMESPACE, Part, addresses::SECOND_PUBLIC, eventually, objects::*, throughout};
+use mooring_api::nat::{NATMap, NATNode, Role::Active};
 use serde_json::json;
 
 use crate::checks::*;
 
 /// How long a silent node is waited for within one namespace.
 const HANDOVER: Duration = Duration::from_secs(10);
+/// What docs/failures.md promises, from the old pod's end until traffic reaches the new one.
+const BOUND: Duration = Duration::from_secs(20);
 
 pub(crate) async fn a_vm_restarted_away_from_a_cut_off_node_takes_its_addresses_along(
     lab: &Lab,
@@ -26,25 +26,20 @@ pub(crate) async fn a_vm_restarted_away_from_a_cut_off_node_takes_its_addresses_
     let old = lab.vm("fenced/vm", "node-4").await?;
     let (addresses, old_servers) = (attach_both(lab, &old).await?, serve(&old)?);
     let partition = lab.cut_off("node-4")?;
-    for address in addresses {
-        reaches(lab, address, &old).await?;
-    }
+    all_reach(lab, &addresses, &old).await?;
     // From here on the old guest, which still runs, refuses every call.
     drop(old_servers);
 
     let start = Instant::now();
     let new = lab.restart_vm(old.name(), "node-2").await?;
     let _servers = serve(&new)?;
-    for address in addresses {
-        reaches(lab, address, &new).await?;
-    }
+    all_reach(lab, &addresses, &new).await?;
     // The withdrawal's time is kept in whole seconds.
     let waited = start.elapsed();
     ensure!(waited > HANDOVER - Duration::from_secs(1), "the old node was waited for only {waited:?}");
-    let maps = maps_of(lab, "fenced").await?;
-    let begun = maps[0].creation_timestamp().context("no creation time")?.0;
-    let delay = begun.duration_since(maps[1].spec.withdrawing[0].since.0).unsigned_abs();
-    ensure!(delay < 2 * HANDOVER, "the new node got the addresses only after {delay:?}");
+    let (reached, maps) = (Timestamp::now(), maps_of(lab, "fenced").await?);
+    let delay = reached.duration_since(maps[1].spec.withdrawing[0].since.0).unsigned_abs();
+    ensure!(delay < BOUND, "the new VM was reached only {delay:?} after the withdrawal");
 
     for address in addresses {
         only_answerer(lab, address, "node-2").await?;
@@ -63,9 +58,8 @@ pub(crate) async fn a_vm_restarted_away_from_a_cut_off_node_takes_its_addresses_
     eventually("the status no longer does", async || warns(false).await).await?;
     for address in addresses {
         only_answerer(lab, address, "node-2").await?;
-        reaches(lab, address, &new).await?;
     }
-    Ok(())
+    all_reach(lab, &addresses, &new).await
 }
 
 pub(crate) async fn a_silent_nodes_address_goes_to_no_other_namespace_until_the_node_is_deleted(
@@ -73,11 +67,7 @@ pub(crate) async fn a_silent_nodes_address_goes_to_no_other_namespace_until_the_
 ) -> Result<()> {
     let only = SECOND_PUBLIC.host(200).v4;
     lab.router().ip(&format!("route add {only} dev lan"))?;
-    let spec = json!({"provisioner": keys::BUILT_IN_PROVISIONER, "parameters": {"addresses": [only]}});
-    let metadata = json!({"name": "single"});
-    let class =
-        json!({"apiVersion": API_VERSION, "kind": "IPAddressClass", "metadata": metadata, "spec": spec});
-    lab.admin.apply(class).await?;
+    lab.admin.apply(class("single", &[only])).await?;
     let (first, second) = (lab.vm("first/vm", "node-5").await?, lab.vm("second/vm", "node-3").await?);
     let wish = json!({"className": "single", "method": "WholeIP"});
     let held = lab.admin.attach(&first, "x", wish.clone()).await?;
@@ -114,20 +104,8 @@ pub(crate) async fn a_load_balanced_address_fails_over_when_a_lease_lapses(lab: 
         servers.push(serve(&pod)?);
         pods.push(pod);
     }
-    let mut metadata = json!({"namespace": "balanced", "name": "web"});
-    let claim =
-        json!({"apiVersion": API_VERSION, "kind": "IPAddressClaim", "metadata": metadata, "spec": {}});
-    metadata["annotations"] = json!({keys::annotation::CLAIM: "web"});
-    let spec = json!({
-        "type": "LoadBalancer",
-        "externalTrafficPolicy": "Local",
-        "selector": {"app": "web"},
-        "ports": [{"port": LISTED}],
-    });
-    lab.admin.apply(claim).await?;
-    lab.admin
-        .apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
-        .await?;
+    lab.admin.apply(claim("balanced/web", json!({}))).await?;
+    lab.admin.apply(user_of("web", "balanced/web").with("spec.ports", json!([{"port": LISTED}]))).await?;
     let leases = Api::<Lease>::namespaced(lab.admin.client(), NAMESPACE);
     let map = eventually("a node announces the address, and renews its Lease", async || {
         let map = maps_of(lab, "balanced").await?.pop().context("there is no NATMap")?;
@@ -137,15 +115,15 @@ pub(crate) async fn a_load_balanced_address_fails_over_when_a_lease_lapses(lab: 
     .await?;
     pods.sort_by_key(|pod| pod.node != map.spec.node_name);
     let (address, first, second) = (map.spec.addresses[0].address, &pods[0], &pods[1]);
-    reaches(lab, address, first).await?;
+    all_reach(lab, &[address], first).await?;
 
     let partition = lab.cut_off(&first.node)?;
-    reaches(lab, address, second).await?;
+    all_reach(lab, &[address], second).await?;
     only_answerer(lab, address, &second.node).await?;
     partition.heal()?;
     has_roles(lab, "balanced", &[(&second.node, Active)]).await?;
     is_clean(lab, &first.node, &[address]).await?;
-    reaches(lab, address, second).await?;
+    all_reach(lab, &[address], second).await?;
     pods.iter().try_for_each(|pod| lab.stop(&Part::KubeProxy(pod.node.clone())))
 }
 
@@ -162,9 +140,7 @@ pub(crate) async fn an_agent_may_write_only_its_own_nodes_objects(lab: &Lab) -> 
     let dry_run = PatchParams::apply("test").dry_run();
     let no_change = Patch::Merge(json!({}));
     let write_lease = async |client, name: &str| {
-        let lease = Patch::Apply(
-            json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name}}),
-        );
+        let lease = Patch::Apply(named("coordination.k8s.io/v1", "Lease", name));
         Api::<Lease>::namespaced(client, NAMESPACE).patch(name, &dry_run, &lease).await.map(drop)
     };
     for (token, is_own) in [(own, true), (other, false), (unbound, false)] {

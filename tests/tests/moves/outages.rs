@@ -3,14 +3,13 @@
 use std::{
     fs::{self, File},
     net::IpAddr,
-    process::Child,
 };
 
 use anyhow::{Result, ensure};
 use kube::ResourceExt;
 use lab::{
-    Guest, Host, Lab, Node, Part, Sink,
-    addresses::{CLIENT, Dual},
+    Guest, Host, Lab, Node, Part, Process, Sink,
+    addresses::Dual,
     eventually,
     traffic::{SILENCE, Transport},
 };
@@ -40,7 +39,7 @@ impl Stranger {
     async fn gets_nothing(&self, lab: &Lab, old_port: u16) -> Result<()> {
         for address in self.addresses {
             let family = Family::of(address);
-            let client = lab.client().at(CLIENT.of(family));
+            let client = lab.caller(family);
             for port in [old_port, 0] {
                 client.host.udp((client.ip, port).into())?.send_to(b"private", (address, LISTED)).await?;
             }
@@ -71,10 +70,9 @@ pub(crate) async fn a_pod_that_reuses_a_backends_ip_gets_none_of_its_traffic(lab
     for node in &SHARED[..2] {
         let vm = lab.vm(&format!("victim-on-{node}/vm"), node).await?;
         let (addresses, _servers) = (attach_both(lab, &vm).await?, serve(&vm)?);
+        all_reach(lab, &addresses, &vm).await?;
         for address in addresses {
-            reaches(lab, address, &vm).await?;
-            let client = lab.client().at(CLIENT.of(Family::of(address)));
-            client.call_from(OLD_PORT, Transport::Udp, (address, LISTED)).await?;
+            lab.caller(Family::of(address)).call_from(OLD_PORT, Transport::Udp, (address, LISTED)).await?;
         }
         victims.push((vm, addresses));
     }
@@ -156,8 +154,7 @@ pub(crate) async fn traffic_outlives_everything_and_nothing_is_reprogrammed_afte
 
 fn packets_in(node: &Node, addresses: &[IpAddr]) -> Result<Vec<u64>> {
     let mappings = node.map()?.addresses.into_iter().filter(|it| addresses.contains(&it.address));
-    let counts: Vec<_> =
-        mappings.map(|it| it.counters.inbound).map(|it| it.shortcut.packets + it.stack.packets).collect();
+    let counts: Vec<_> = mappings.map(|it| it.counters.inbound.total().packets).collect();
     ensure!(counts.len() == addresses.len(), "the node maps only {} of the addresses", counts.len());
     Ok(counts)
 }
@@ -165,7 +162,7 @@ fn packets_in(node: &Node, addresses: &[IpAddr]) -> Result<Vec<u64>> {
 /// Records every change to a node's routes and nftables.
 struct Monitor<'a> {
     node: &'a Node,
-    listeners: Vec<Child>,
+    listeners: Vec<Process>,
 }
 
 impl<'a> Monitor<'a> {
@@ -176,7 +173,9 @@ impl<'a> Monitor<'a> {
         let mut monitor = Self { node, listeners: Vec::new() };
         for words in [["ip", "monitor", "route"].as_slice(), &["nft", "monitor"]] {
             let mut command = node.command("stdbuf");
-            monitor.listeners.push(node.spawn(command.arg("-oL").args(words).stdout(log.try_clone()?))?);
+            monitor
+                .listeners
+                .push(node.spawn(command.arg("-oL").args(words).stdout(log.try_clone()?))?.into());
         }
         monitor.changes().await?;
         Ok(monitor)
@@ -195,14 +194,5 @@ impl<'a> Monitor<'a> {
             Ok(log)
         })
         .await
-    }
-}
-
-impl Drop for Monitor<'_> {
-    fn drop(&mut self) {
-        for listener in &mut self.listeners {
-            _ = listener.kill();
-            _ = listener.wait();
-        }
     }
 }

@@ -7,10 +7,8 @@ mod port;
 mod prometheus;
 mod release;
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result};
-use lab::{Lab, addresses::CLIENT, eventually, traffic::Transport};
+use lab::Lab;
 use mooring_api::{Family, nat::Datapath};
 use serde_json::{Value, json};
 
@@ -39,12 +37,4 @@ async fn the_image_carries_traffic_and_prometheus_counts_it(datapath: Datapath) 
 
 fn whole(family: Family) -> Value {
     json!({"method": "WholeIP", "family": family})
-}
-
-/// Waits until the outside client's call to `address` reaches a VM, with its source intact.
-async fn is_reached(lab: &Lab, address: IpAddr) -> Result<()> {
-    let client = lab.client().at(CLIENT.of(Family::of(address)));
-    let call = async || client.call(Transport::Tcp, (address, OPEN)).await;
-    assert_eq!(eventually("the VM answers", call).await?.seen.peer.ip(), client.ip);
-    Ok(())
 }

@@ -77,8 +77,7 @@ pub(crate) async fn start_as_documented(lab: &Lab) -> Result<Prometheus> {
 }
 
 fn claim() -> Value {
-    let metadata = json!({"namespace": "t", "name": "kept"});
-    json!({"apiVersion": lab::API_VERSION, "kind": "IPAddressClaim", "metadata": metadata, "spec": {}})
+    lab::objects::claim("t/kept", json!({}))
 }
 
 /// Sends datagrams of 100 bytes from outside, and answers each with 700.

@@ -21,7 +21,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{OPEN, is_reached, whole};
+use crate::{OPEN, whole};
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -181,8 +181,8 @@ impl Scene<'_> {
         assert_eq!(call(&admin, self.endpoint, "/map", &["-H", &bearer(&self.inspector)]).await?.0, 200);
         let held = fs::read_dir(format!("/proc/{}/fd", self.agent()?))?.count();
         assert!(held < 150, "the agent holds {held} descriptors");
-        is_reached(self.lab, self.lab.admin.give_address(&self.vm, "second", whole(Family::IPv4)).await?)
-            .await?;
+        let second = self.lab.admin.give_address(&self.vm, "second", whole(Family::IPv4)).await?;
+        self.lab.reaches((second, OPEN), self.vm.name()).await?;
 
         let endings = stalled.iter_mut().map(|stream| timeout(PATIENCE, stream.read_u8()));
         let endings = try_join_all(endings).await.context("a stalled connection was kept")?;

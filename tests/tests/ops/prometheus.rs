@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Host, Lab, addresses::LAN, eventually, manual, paths};
+use lab::{Host, Lab, Process, addresses::LAN, eventually, manual, paths};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -28,7 +28,7 @@ impl Sample {
 }
 
 pub(crate) struct Prometheus {
-    process: std::process::Child,
+    _process: Process,
     host: Host,
     _folder: TempDir,
 }
@@ -53,7 +53,7 @@ impl Prometheus {
         let mut command = host.command(program("prometheus"));
         command.arg("--config.file").arg(file("config")).arg("--storage.tsdb.path").arg(file("data"));
         command.args(["--web.listen-address", ADDRESS, "--log.level=error"]).stdout(Stdio::null());
-        Ok(Self { process: host.spawn(&mut command)?, host, _folder: folder })
+        Ok(Self { _process: host.spawn(&mut command)?.into(), host, _folder: folder })
     }
 
     pub(crate) fn query(&self, query: &str) -> Result<Vec<Sample>> {
@@ -71,13 +71,5 @@ impl Prometheus {
             Ok(())
         })
         .await
-    }
-}
-
-impl Drop for Prometheus {
-    fn drop(&mut self) {
-        // Either fails only if the process is gone already.
-        _ = self.process.kill();
-        _ = self.process.wait();
     }
 }

@@ -4,17 +4,17 @@ use std::{fs, process::Command};
 
 use anyhow::{Context, Result};
 use caps::Capability;
-use lab::{Lab, Part, addresses::CLIENT, release, traffic::Transport};
+use lab::{Lab, Part, release, traffic::Transport};
 use mooring_api::{Family, nat::Datapath};
 use serde_json::{Value, json};
 
-use crate::{OPEN, is_reached, whole};
+use crate::{OPEN, whole};
 
 pub(crate) async fn the_image_carries_traffic(lab: &Lab, datapath: Datapath) -> Result<()> {
     is_confined(lab.pid(&Part::agent("node-1"))?)?;
     let vm = lab.vm("image/web", "node-1").await?;
     for family in Family::ALL {
-        let client = lab.client().at(CLIENT.of(family));
+        let client = lab.caller(family);
         let _servers = (vm.end(family).serve(&[OPEN, OPEN + 1])?, client.serve(&[OPEN])?);
         let name = family.to_string().to_lowercase();
         let primary = lab.admin.give_address(&vm, &name, whole(family)).await?;
@@ -22,8 +22,8 @@ pub(crate) async fn the_image_carries_traffic(lab: &Lab, datapath: Datapath) -> 
         let listed = json!({"method": "PortList", "family": family, "ports": [OPEN], "extraPorts": sctp});
         let listed = lab.admin.give_address(&vm, &format!("{name}-listed"), listed).await?;
 
-        is_reached(lab, primary).await?;
-        is_reached(lab, listed).await?;
+        lab.reaches((primary, OPEN), vm.name()).await?;
+        lab.reaches((listed, OPEN), vm.name()).await?;
         client.unanswered(Transport::Tcp, (listed, OPEN + 1)).await?;
         let outbound = vm.end(family).call(Transport::Udp, (client.ip, OPEN)).await?;
         assert_eq!(outbound.seen.peer.ip(), primary);

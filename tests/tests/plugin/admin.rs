@@ -2,15 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Guest, Lab, NAMESPACE,
-    addresses::CLIENT,
-    cozy_proxy, eventually,
+    Guest, Lab, NAMESPACE, cozy_proxy, eventually,
+    objects::{Edit, class, delegated_to},
     traffic::{Flow, Transport::Tcp},
 };
 use mooring_api::Family::IPv4;
 use serde_json::{Value, json};
 
-use crate::{objects, plugin::Plugin};
+use crate::plugin::Plugin;
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -51,7 +50,7 @@ impl Scene<'_> {
         self.admin.ok("attach -n t quiet --new --to web --port 80")?;
         let address = self.admin.address("attach -n t busy --new --to web --port 80")?;
         self.admin.says(0, "doctor", "2 agents answered")?;
-        let mut flow = self.lab.client().at(CLIENT.v4).call(Tcp, (address, 80)).await?;
+        let mut flow = self.lab.caller(IPv4).call(Tcp, (address, 80)).await?;
         flow.echo(100_000).await?;
 
         eventually("node shows what the agent's own command reads", async || {
@@ -88,13 +87,10 @@ impl Scene<'_> {
     }
 
     async fn classes_count_every_state(&self) -> Result<()> {
-        objects::class(
-            self.lab,
-            "small",
-            json!({"addresses": ["198.19.1.0/29"]}),
-            json!([{"maxAddresses": 3}]),
-        )
-        .await?;
+        self.lab
+            .admin
+            .apply(class("small", &["198.19.1.0/29"]).with("spec.allowances", json!([{"maxAddresses": 3}])))
+            .await?;
         for line in [
             "reserve idle",
             "reserve gone",
@@ -117,16 +113,18 @@ impl Scene<'_> {
 
     async fn adopt_keeps_the_service_and_its_connections(&self) -> Result<()> {
         let (root, address) = (Plugin::of_cluster_admin(self.lab)?, "198.19.4.7".parse()?);
-        let service = objects::delegated(self.lab, &self.vm, "legacy", address, "Local").await?;
+        let service = self.lab.admin.apply_with_ingress(delegated_to(&self.vm, "legacy"), address).await?;
         self.lab
             .router()
             .ip(&format!("route add {address} via {}", self.lab.node("node-1")?.addresses().v4))?;
         eventually("the Service is served", async || root.ok(&format!("explain {address}"))).await?;
-        let mut flow = self.lab.client().at(CLIENT.v4).call(Tcp, (address, 80)).await?;
+        let mut flow = self.lab.caller(IPv4).call(Tcp, (address, 80)).await?;
         root.says(0, "adopt", "no class's ranges hold")?;
 
-        let parameters = json!({"addresses": ["198.19.4.0/24"], "announce": "None"});
-        objects::class(self.lab, "inherited", parameters, Value::Null).await?;
+        self.lab
+            .admin
+            .apply(class("inherited", &["198.19.4.0/24"]).with("spec.parameters.announce", "None"))
+            .await?;
         eventually("the class is accepted", async || {
             root.says(0, "adopt --dry-run", "addressName: ip-198-19-4-7")
         })
@@ -150,9 +148,15 @@ impl Scene<'_> {
         let says = async |status, words| {
             eventually(words, async || self.admin.says(status, "preflight -n old", words)).await
         };
-        objects::delegated(self.lab, &vm, "db", address, "Cluster").await?;
+        self.lab
+            .admin
+            .apply_with_ingress(
+                delegated_to(&vm, "db").with("spec.externalTrafficPolicy", "Cluster"),
+                address,
+            )
+            .await?;
         says(4, "TrafficPolicyNotLocal").await?;
-        objects::delegated(self.lab, &vm, "db", address, "Local").await?;
+        self.lab.admin.apply_with_ingress(delegated_to(&vm, "db"), address).await?;
         says(0, "1 of 1 would see no difference").await?;
         says(0, "CozyProxyTable").await?;
         self.admin.says(0, "preflight", "A rollback keeps only one of them")

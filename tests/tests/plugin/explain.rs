@@ -7,12 +7,13 @@ use lab::{
     Guest, Lab, Part,
     addresses::{CLIENT, CROWD, SECOND_PUBLIC},
     cozy_proxy, eventually,
+    objects::{Edit, class, delegated_to},
     traffic::Transport::Tcp,
 };
 use mooring_api::Family::IPv4;
 use serde_json::{Value, json};
 
-use crate::{objects, plugin::Plugin};
+use crate::plugin::Plugin;
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -71,30 +72,29 @@ impl Scene<'_> {
     }
 
     async fn call(&self) -> Result<()> {
-        self.lab.client().at(CLIENT.v4).call(Tcp, (self.address, 80)).await.map(drop)
+        self.lab.caller(IPv4).call(Tcp, (self.address, 80)).await.map(drop)
     }
 
     async fn class_exhausted(&self) -> Result<()> {
-        objects::class(self.lab, "tiny", json!({"addresses": ["198.19.1.1"]}), Value::Null).await?;
+        self.lab.admin.apply(class("tiny", &["198.19.1.1"])).await?;
         self.admin.ok("reserve -n t only --class tiny")?;
         self.admin.ok("attach -n t late --new --class tiny --to web --whole-ip --timeout 0s")?;
         self.breaks("late", "Claim", "PoolExhausted", "add a range to IPAddressClass tiny").await?;
-        objects::class(self.lab, "tiny", json!({"addresses": ["198.19.1.1-198.19.1.2"]}), Value::Null)
-            .await?;
+        self.lab.admin.apply(class("tiny", &["198.19.1.1-198.19.1.2"])).await?;
         self.is_whole("late").await
     }
 
     async fn not_entitled(&self) -> Result<()> {
-        let range = json!({"addresses": ["198.19.2.0/24"]});
-        objects::class(self.lab, "gold", range.clone(), json!([])).await?;
+        let gold = |allowances| class("gold", &["198.19.2.0/24"]).with("spec.allowances", allowances);
+        self.lab.admin.apply(gold(json!([]))).await?;
         self.admin.ok("attach -n t shiny --new --class gold --to web --whole-ip --timeout 0s")?;
         self.breaks("shiny", "Claim", "NotEntitled", "spec.allowances of IPAddressClass gold").await?;
-        objects::class(self.lab, "gold", range, json!([{"maxAddresses": 1}])).await?;
+        self.lab.admin.apply(gold(json!([{"maxAddresses": 1}]))).await?;
         self.is_whole("shiny").await
     }
 
     async fn conflict(&self) -> Result<()> {
-        let rival = objects::delegated(self.lab, &self.vm, "rival", self.address, "Local").await?;
+        let rival = self.lab.admin.apply_with_ingress(delegated_to(&self.vm, "rival"), self.address).await?;
         self.breaks(self.address, "Service", "AddressConflict", "take the address from t/rival").await?;
         self.breaks("service/rival", "Service", "AddressConflict", "take the address from t/rival").await?;
         self.lab.admin.delete(&rival).await?;
@@ -114,7 +114,7 @@ impl Scene<'_> {
     async fn closed_port(&self) -> Result<()> {
         self.call().await?;
         self.is_whole(format!("{} --from {} --port 80", self.address, CLIENT.v4)).await?;
-        self.lab.client().at(CLIENT.v4).unanswered(Tcp, (self.address, 81)).await?;
+        self.lab.caller(IPv4).unanswered(Tcp, (self.address, 81)).await?;
         let call = format!("{} --from {} --port 81", self.address, CLIENT.v4);
         let counters =
             self.breaks(call, "Call", "PortClosed", "EndpointAttachment t/www").await?["counters"].take();
@@ -134,9 +134,15 @@ impl Scene<'_> {
 
     async fn wrong_traffic_policy(&self) -> Result<()> {
         let address = SECOND_PUBLIC.host(7).v4;
-        objects::delegated(self.lab, &self.vm, "spread", address, "Cluster").await?;
+        self.lab
+            .admin
+            .apply_with_ingress(
+                delegated_to(&self.vm, "spread").with("spec.externalTrafficPolicy", "Cluster"),
+                address,
+            )
+            .await?;
         self.breaks(address, "Announcer", "TrafficPolicyNotLocal", "Local on Service t/spread").await?;
-        objects::delegated(self.lab, &self.vm, "spread", address, "Local").await?;
+        self.lab.admin.apply_with_ingress(delegated_to(&self.vm, "spread"), address).await?;
         self.is_whole(address).await
     }
 

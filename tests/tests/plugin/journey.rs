@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use kube::{Api, ResourceExt};
 use lab::{
     Guest, Lab, Part,
-    addresses::{CLIENT, PUBLIC},
+    addresses::PUBLIC,
     eventually,
     manual::{self, Block},
     paths, release,
@@ -73,13 +73,6 @@ impl Journey<'_> {
         Ok(())
     }
 
-    async fn call(&self, address: IpAddr, vm: &Guest) -> Result<Flow> {
-        let client = self.0.client().at(CLIENT.of(Family::of(address)));
-        let flow = client.call(Tcp, (address, 443)).await?;
-        ensure!(flow.seen.host == vm.name() && flow.seen.peer.ip() == client.ip, "{:?}", flow.seen);
-        Ok(flow)
-    }
-
     /// Gives a connection that was open throughout the admin's guides.
     async fn guides(&self, standby: &Guest) -> Result<Flow> {
         let (first, rest): (Vec<_>, Vec<_>) =
@@ -90,9 +83,9 @@ impl Journey<'_> {
 
         // The tenant's guide has moved the first address, and the other guides show traffic through it.
         let www = PUBLIC.host(1).v4;
-        let mut flow = self.call(www, standby).await?;
+        let mut flow = self.0.call(Tcp, (www, 443), standby.name()).await?;
         flow.echo(1000).await?;
-        self.0.client().at(CLIENT.v4).unanswered(Tcp, (www, 22)).await?;
+        self.0.caller(Family::IPv4).unanswered(Tcp, (www, 22)).await?;
         self.run(&manual::blocks("docs/troubleshooting.md")?, "")?;
         self.run(&rest, "")?;
         Ok(flow)
@@ -114,7 +107,7 @@ impl Journey<'_> {
         })
         .await?;
         for address in addresses {
-            self.call(address, &shop).await?;
+            self.0.call(Tcp, (address, 443), shop.name()).await?;
         }
         Ok(())
     }

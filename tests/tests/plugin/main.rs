@@ -5,6 +5,5 @@
 mod admin;
 mod explain;
 mod journey;
-mod objects;
 mod plugin;
 mod tenant;

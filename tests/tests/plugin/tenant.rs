@@ -3,11 +3,17 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Guest, Lab, addresses::CLIENT, eventually, traffic::Transport};
+use lab::{
+    Guest, Lab,
+    addresses::CLIENT,
+    eventually,
+    objects::{Edit, class, object},
+    traffic::Transport,
+};
 use mooring_api::{Family, address::IPAddress, attachment::EndpointAttachment, claim::IPAddressClaim};
 use serde_json::json;
 
-use crate::{objects, plugin::Plugin};
+use crate::plugin::Plugin;
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -38,10 +44,7 @@ async fn a_tenant_manages_addresses_and_loses_none() -> Result<()> {
 
 impl Scene<'_> {
     async fn answers(&self, vm: &Guest, transport: Transport, address: IpAddr, port: u16) -> Result<()> {
-        let client = self.lab.client().at(CLIENT.of(Family::of(address)));
-        let seen = client.call(transport, (address, port)).await?.seen;
-        ensure!(seen.host == vm.name() && seen.peer.ip() == client.ip, "{seen:?}");
-        Ok(())
+        self.lab.call(transport, (address, port), vm.name()).await.map(drop)
     }
 
     async fn ledger(&self) -> Result<Vec<String>> {
@@ -66,13 +69,13 @@ impl Scene<'_> {
         let [v4, v6]: [IpAddr; 2] = serde_json::from_value(row[0]["addresses"].clone())?;
         self.answers(&self.web, Transport::Tcp, v4, 80).await?;
         self.answers(&self.web, Transport::Udp, v6, 81).await?;
-        self.lab.client().at(CLIENT.v4).unanswered(Transport::Tcp, (v4, 81)).await?;
+        self.lab.caller(Family::IPv4).unanswered(Transport::Tcp, (v4, 81)).await?;
         self.tenant.ok(&format!("attach {v6} --to web --whole-ip --overwrite"))?;
         self.answers(&self.web, Transport::Tcp, v4, 81).await
     }
 
     async fn primary_changes_the_outbound_address(&self) -> Result<()> {
-        let _server = self.lab.client().at(CLIENT.v4).serve(&[443])?;
+        let _server = self.lab.caller(Family::IPv4).serve(&[443])?;
         self.tenant.ok("attach mail --new --to web --port 80")?;
         for name in ["mail", "www"] {
             let primary = self.tenant.address(&format!("primary {name}"))?;
@@ -91,10 +94,10 @@ impl Scene<'_> {
         self.tenant.says(0, "move mail --to spare --dry-run", "# would delete endpointattachment/mail")?;
         ensure!(self.tenant.address("move mail --to spare")? == moved, "the move changed the address");
         self.answers(&self.spare, Transport::Tcp, moved, 80).await?;
-        self.lab.client().at(CLIENT.v4).unanswered(Transport::Tcp, (moved, 81)).await?;
+        self.lab.caller(Family::IPv4).unanswered(Transport::Tcp, (moved, 81)).await?;
 
         self.tenant.says(0, "detach kept", "Reserved")?;
-        self.lab.client().at(CLIENT.v4).stops_reaching((kept, 80)).await?;
+        self.lab.falls_silent((kept, 80)).await?;
         self.tenant.ok(&format!("attach {kept} --to spare --port 80"))?;
         self.answers(&self.spare, Transport::Tcp, kept, 80).await?;
 
@@ -135,7 +138,7 @@ impl Scene<'_> {
     }
 
     async fn failures_name_their_cause(&self) -> Result<()> {
-        objects::class(self.lab, "gold", json!({"addresses": ["198.19.2.0/24"]}), json!([])).await?;
+        self.lab.admin.apply(class("gold", &["198.19.2.0/24"]).with("spec.allowances", json!([]))).await?;
         self.tenant.says(1, "reserve shiny --class gold", "NotEntitled")?;
         self.tenant.says(0, "list shiny -o wide", "has no allowance for this namespace")?;
         self.tenant.says(2, "attach www --to web --port 70000", "from 1 to 65535")?;
@@ -143,7 +146,7 @@ impl Scene<'_> {
         self.tenant.says(1, "list -n kube-system", "forbidden")?;
         self.tenant.says(1, "list --context elsewhere", "elsewhere")?;
         for line in ["explain www", "doctor"] {
-            self.tenant.says(1, line, "needs the ClusterRole mooring-admin")?;
+            self.tenant.says(1, line, "by default mooring-admin")?;
         }
 
         let stopped = self.lab.vm("t/stopped", "node-1").await?;
@@ -162,8 +165,7 @@ impl Scene<'_> {
             "endpoint": {"serviceName": "x"},
             "loadBalancer": {},
         });
-        let metadata = json!({"namespace": "t", "name": "odd"});
-        let odd = json!({"apiVersion": lab::API_VERSION, "kind": "EndpointAttachment", "metadata": metadata, "spec": spec});
+        let odd = object(lab::API_VERSION, "EndpointAttachment", "t/odd", spec);
         // Server-side apply reads YAML, which refuses these characters; a plain create does not.
         let attachments = kube::Api::<EndpointAttachment>::namespaced(self.lab.admin.client(), "t");
         attachments.create(&Default::default(), &serde_json::from_value(odd)?).await?;

@@ -29,8 +29,8 @@ pub(super) async fn run(sh: &Shell) -> Result<()> {
 async fn try_plugins(folders: &[&Path]) -> Result<()> {
     let test = async |lab: &Lab| {
         let vm = lab.vm("t/web", "node-1").await?;
-        let attachment = lab.admin.attach(&vm, "web", json!({"method": "WholeIP"})).await?;
-        let (address, admin) = (lab.admin.attached(&attachment).await?.to_string(), lab.host("admin")?);
+        let address = lab.admin.give_address(&vm, "web", json!({"method": "WholeIP"})).await?.to_string();
+        let admin = lab.host("admin")?;
         for folder in folders {
             let path = format!("PATH={}:{}/bin", folder.display(), paths::kubernetes().display());
             let listed = admin.exec(&["env", &path, "kubectl", "mooring", "list", "-n", "t"])?;

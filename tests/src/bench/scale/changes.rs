@@ -16,7 +16,10 @@ use mooring_api::{
 use serde_json::{Value, json};
 
 use super::population::{Population, add_node, is_internal, node_name, vm_id};
-use crate::{API_VERSION, Lab, attachments::attachment, eventually};
+use crate::{
+    API_VERSION, Lab, eventually,
+    objects::{attachment, named},
+};
 
 /// How many like changes make one sample.
 pub(super) const BATCH: u32 = 10;
@@ -65,7 +68,7 @@ impl Change {
                 json!({"method": "PortList", "ports": [port]}),
             )
         };
-        let node = |n| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node_name(n)}});
+        let node = |n| named("v1", "Node", &node_name(n));
         match self {
             Self::Attach => admin.attached(&admin.apply(second(22)).await?).await.map(drop),
             Self::Edit => admin.attached(&admin.apply(second(443)).await?).await.map(drop),

@@ -36,19 +36,7 @@ pub(super) fn peak_memory(lab: &Lab, part: &Part) -> Result<f64> {
 
 /// How many writes the API server has been asked for, even in vain. Leases and its own bookkeeping are left out.
 pub(super) async fn writes(lab: &Lab) -> Result<f64> {
-    let metrics =
-        lab.admin.client().request_text(Request::new("").get("metrics", &Default::default())?).await?;
-    let has = |line: &str, label, values: &[&str]| {
-        values.iter().any(|it| line.contains(&format!("{label}=\"{it}\"")))
-    };
-    let counted = metrics.lines().filter(|line| {
-        line.starts_with("apiserver_request_total{")
-            && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
-            && (has(line, "group", &["local.sdn.cozystack.io"])
-                || has(line, "group", &[""])
-                    && has(line, ",resource", &["services", "events", "pods", "nodes"]))
-    });
-    counted.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+    Ok(lab.admin.writes(&["services", "events", "pods", "nodes"]).await?.values().sum::<u64>() as f64)
 }
 
 pub(super) async fn controller_metrics(lab: &Lab, controller: &Part) -> Result<String> {

@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use k8s_openapi::{ByteString, api::core::v1::Node};
 use kube::{Api, ResourceExt};
-use mooring_api::{address::IPAddress, nat::NATConfig};
+use mooring_api::{Family, address::IPAddress, nat::NATConfig};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -19,9 +19,10 @@ use super::{
 };
 use crate::{
     Guest, Lab, Part,
-    addresses::{CLIENT, Dual, FAR_LAN, FAR_PODS, FAR_PUBLIC, PUBLIC, SERVICES},
+    addresses::{BULK, Dual, FAR_LAN, FAR_PODS, PUBLIC, SERVICES},
     control_plane::NODE_PORTS,
     eventually, kubelet,
+    objects::named,
 };
 
 const VMS_PER_NODE: u32 = 10;
@@ -52,7 +53,7 @@ fn tenant(n: u32) -> String {
 impl Population {
     /// Leaves the controller and the controller manager stopped.
     pub(super) async fn copy_into(lab: &Lab, nodes: u32) -> Result<Self> {
-        let ranges = json!({"spec": {"parameters": {"addresses": [PUBLIC.v4, PUBLIC.v6, FAR_PUBLIC.v4]}}});
+        let ranges = json!({"spec": {"parameters": {"addresses": [PUBLIC.v4, PUBLIC.v6, BULK.v4]}}});
         lab.kubectl(&["patch", "ipaddressclass", "public", "--type=merge", "-p", &ranges.to_string()])?;
         let (vm, address) = attached_vm(lab, "model-tenant/model-vm", "node-1").await?;
         let model = Model::read(lab, vm, address).await?;
@@ -61,9 +62,7 @@ impl Population {
         let far = nodes - lab.nodes().len() as u32;
         let far_nodes = stream::iter(0..far).map(|n| add_node(lab, n)).buffered(8).try_collect().await?;
         for n in 0..far {
-            lab.admin
-                .apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": tenant(n)}}))
-                .await?;
+            lab.admin.apply(named("v1", "Namespace", &tenant(n))).await?;
         }
         is_internal(lab, far - 1, true).await?;
         settle(lab, &Part::Controller).await?;
@@ -91,7 +90,7 @@ impl Population {
 
     pub(super) async fn ping_real_vms(&self, lab: &Lab) -> Result<()> {
         for &address in &self.real_addresses {
-            lab.client().at(CLIENT.v4).ping(address, 0).await?;
+            lab.caller(Family::IPv4).ping(address, 0).await?;
         }
         Ok(())
     }
@@ -112,7 +111,7 @@ impl Population {
 
     fn vm_swaps(&self, model: &Model, n: u32) -> Vec<Swap> {
         let ((namespace, name), (node, ips)) = (vm_id(n), self.place(n, 2));
-        let (public, (pod_uid, new_pod_uid)) = (FAR_PUBLIC.host(n + 1).v4, uid_of_copy(&model.vm.pod, n));
+        let (public, (pod_uid, new_pod_uid)) = (BULK.host(n + 1).v4, uid_of_copy(&model.vm.pod, n));
         let swap = |old: &dyn ToString, new: &dyn ToString| (old.to_string(), new.to_string());
         // The controller would rewrite a NATMap whose digests were the model's.
         let sandbox = |uid| digest(json!([uid, null]));
@@ -213,8 +212,7 @@ fn digest(value: Value) -> String {
 
 async fn attached_vm(lab: &Lab, id: &str, node: &str) -> Result<(Guest, IpAddr)> {
     let vm = lab.vm(id, node).await?;
-    let attachment = lab.admin.attach(&vm, &vm.name, json!({"method": "WholeIP"})).await?;
-    let address = lab.admin.attached(&attachment).await?;
+    let address = lab.admin.give_address(&vm, &vm.name, json!({"method": "WholeIP"})).await?;
     Ok((vm, address))
 }
 

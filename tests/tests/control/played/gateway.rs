@@ -5,11 +5,13 @@
 //! `spec.addresses`. The test starts the proxy: a pod labelled `app=web`.
 
 use anyhow::Result;
-use lab::Cluster;
+use lab::{
+    Cluster,
+    objects::{Edit, load_balancer, object},
+};
 use serde_json::{Value, json};
 
 use super::items;
-use crate::objects::{Edit, load_balancer, object};
 
 /// A Gateway for port 80. Its class stands for one that gives Services this `loadBalancerClass`.
 pub(crate) fn gateway(id: &str, load_balancer_class: Option<&str>) -> Value {

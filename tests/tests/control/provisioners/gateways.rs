@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::{Cluster, Lab, eventually};
+use lab::{Cluster, Lab, eventually, objects::*};
 use mooring_api::{
     Reason,
     keys::{annotation, label},
@@ -11,11 +11,7 @@ use mooring_api::{
 use serde_json::{Value, json};
 
 use super::{CILIUM, INGRESS, tenant};
-use crate::{
-    expect::Expect,
-    objects::*,
-    played::gateway::{gateway, service_for},
-};
+use crate::played::gateway::{gateway, service_for};
 
 pub(super) async fn check(lab: &Lab) -> Result<()> {
     let tenant = tenant(lab, "t").await?;

@@ -3,16 +3,12 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use lab::{Cluster, Lab, Part, eventually};
+use lab::{Cluster, Lab, Part, eventually, objects::*};
 use mooring_api::{Family, Reason, address::IPAddress, keys::annotation};
 use serde_json::{Value, json};
 
 use super::{INGRESS, Provisioner, tenant};
-use crate::{
-    expect::{Expect, falls_silent, reaches},
-    objects::*,
-    played::gateway::{gateway, service_for},
-};
+use crate::played::gateway::{gateway, service_for};
 
 #[derive(Clone, Copy, strum::Display)]
 pub(super) enum User {
@@ -58,7 +54,7 @@ impl<'a> Story<'a> {
         tenant.delete(&self.user).await?;
         api.gone(&first).await?;
         self.is_held_idle().await?;
-        falls_silent(self.lab, (self.ip, 80)).await?;
+        self.lab.falls_silent((self.ip, 80)).await?;
 
         let second = self.associate().await?;
         ensure!(first["metadata"]["uid"] != second["metadata"]["uid"], "the Service was not made anew");
@@ -89,7 +85,7 @@ impl<'a> Story<'a> {
     }
 
     async fn answers(&self) -> Result<()> {
-        reaches(self.lab, (self.ip, 80), &format!("{}/web", self.namespace)).await.map(drop)
+        self.lab.reaches((self.ip, 80), &format!("{}/web", self.namespace)).await.map(drop)
     }
 
     fn placeholder(&self) -> Option<Value> {

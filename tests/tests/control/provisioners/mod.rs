@@ -7,7 +7,7 @@ mod lifecycle;
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use itertools::iproduct;
-use lab::{Cluster, Lab, Part, eventually, manual};
+use lab::{Cluster, Lab, Part, eventually, manual, objects::*};
 use lifecycle::{Story, User};
 use mooring_api::{
     Reason,
@@ -15,7 +15,7 @@ use mooring_api::{
 };
 use serde_json::{Value, json};
 
-use crate::{expect::Expect, objects::*, played};
+use crate::played;
 
 const INGRESS: &str = "status.loadBalancer.ingress.0.ip";
 
@@ -53,7 +53,8 @@ const CILIUM: Provisioner = Provisioner {
 
 impl Provisioner {
     fn class(&self, parameters: Value) -> Value {
-        class(self.class, &[]).with("spec", json!({ "provisioner": self.name, "parameters": parameters }))
+        let spec = json!({ "provisioner": self.name, "parameters": parameters });
+        object(lab::API_VERSION, "IPAddressClass", self.class, spec)
     }
 
     fn service(&self, id: &str) -> Value {

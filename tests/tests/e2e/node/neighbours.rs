@@ -137,8 +137,7 @@ async fn traffic_outlives_the_agent(stage: &Stage<'_>) -> Result<()> {
 
     stage.start_agent().await?;
     stage.vm([whole()]).await?;
-    let [before, after] =
-        [counted, stage.mapping(address)?.counters.inbound].map(|it| it.shortcut.bytes + it.stack.bytes);
+    let [before, after] = [counted, stage.mapping(address)?.counters.inbound].map(|it| it.total().bytes);
     ensure!(after > before, "the restart took the count from {before} to {after} bytes");
     Ok(())
 }

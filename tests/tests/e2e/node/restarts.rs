@@ -1,9 +1,9 @@
 //! Traffic does not notice the agent.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use lab::{Part, paths};
-use tokio::{sync::watch, task::JoinSet};
+use lab::{Part, Sink, Wire, paths};
+use tokio::{sync::watch, task::JoinSet, time::sleep};
 
 use super::programs;
 use crate::prelude::*;
@@ -11,6 +11,8 @@ use crate::prelude::*;
 const RESTARTS: u32 = 20;
 const WITH_REBUILT_OBJECT: u32 = 7;
 const WITHOUT_API_SERVER: u32 = 13;
+/// The data of the steady packets, by which the sinks know them.
+const MARKER: u8 = 0xff;
 
 pub(super) fn cases() -> Vec<Case> {
     cases![twenty_kills_lose_no_packet_and_reset_nothing]
@@ -23,8 +25,8 @@ async fn twenty_kills_lose_no_packet_and_reset_nothing(stage: &Stage<'_>) -> Res
     for stage in Family::ALL.map(|family| stage.in_family(family)) {
         let ((vm, addresses), outsider) =
             (stage.vm([closed().primary(), listed()]).await?, stage.outsider()?);
-        for (caller, to) in [(&*outsider, addresses[1]), (&*vm, outsider.ip)] {
-            steady.push(caller.call(Transport::Udp, (to, OPEN)).await?);
+        for (caller, to, callee) in [(&*outsider, addresses[1], &*vm), (&*vm, outsider.ip, &*outsider)] {
+            steady.extend(Stream::both_ways(&stage, caller, to, callee).await?);
             for _ in 0..25 {
                 connections.push(caller.call(Transport::Tcp, (to, OPEN)).await?);
             }
@@ -33,9 +35,10 @@ async fn twenty_kills_lose_no_packet_and_reset_nothing(stage: &Stage<'_>) -> Res
     }
     let (sent, mut progress) = watch::channel(0);
     let mut traffic = JoinSet::new();
-    traffic.spawn(keep_busy(steady, Duration::from_millis(1), sent));
+    let (streams, sinks): (Vec<_>, Vec<_>) = steady.into_iter().unzip();
+    traffic.spawn(send_steadily(streams, sent));
     let (tcp_sent, mut tcp_progress) = watch::channel(0);
-    traffic.spawn(keep_busy(connections, Duration::from_millis(5), tcp_sent));
+    traffic.spawn(keep_busy(connections, tcp_sent));
 
     // A change that the new agent must confirm shows that it has taken over.
     let (mut witness, _) = stage.vm([whole()]).await?;
@@ -76,9 +79,54 @@ async fn twenty_kills_lose_no_packet_and_reset_nothing(stage: &Stage<'_>) -> Res
         Some(broken) = traffic.join_next() => return broken?,
         outcome = restarts => outcome?,
     }
+    traffic.shutdown().await;
+    let sent = *progress.borrow();
+    eventually("every packet has arrived", async || {
+        ensure_eq!(sinks.iter().map(Sink::count).sum::<Result<u64>>()?, sent);
+        Ok(())
+    })
+    .await?;
     for (vm, outsider, [primary, secondary]) in &servers {
         reaches(outsider, *secondary, vm).await?;
         leaves_from(vm, *primary, outsider).await?;
+    }
+    Ok(())
+}
+
+/// One direction of an open UDP flow.
+struct Stream(Wire, Packet);
+
+impl Stream {
+    /// Opens a flow. Each direction comes with a sink that counts its rightly translated packets.
+    async fn both_ways(
+        stage: &Stage<'_>,
+        caller: &End,
+        to: IpAddr,
+        callee: &End,
+    ) -> Result<[(Self, Sink); 2]> {
+        let flow = caller.call(Transport::Udp, (to, OPEN)).await?;
+        let (local, shown) = (flow.local()?, flow.seen.peer);
+        let one_way = |sender: &End, packet, receiver: &End, from: SocketAddr| {
+            let matching = format!("{} saddr {} udp sport {}", stage.nft_family(), from.ip(), from.port());
+            let sink = receiver.host.sink("eth0", &format!("{matching} @th,64,8 {MARKER}"))?;
+            anyhow::Ok((Self(sender.wire()?, packet), sink))
+        };
+        Ok([
+            one_way(caller, Packet::udp(local, (to, OPEN), &[MARKER]), callee, shown)?,
+            one_way(callee, Packet::udp((callee.ip, OPEN), shown, &[MARKER]), caller, (to, OPEN).into())?,
+        ])
+    }
+}
+
+/// Sends one packet for each millisecond that passes, whatever becomes of the earlier ones.
+async fn send_steadily(streams: Vec<Stream>, sent: watch::Sender<u64>) -> Result<()> {
+    let start = Instant::now();
+    for (Stream(wire, packet), count) in streams.iter().cycle().zip(1..) {
+        wire.send(packet)?;
+        sent.send_replace(count);
+        if let Some(early) = Duration::from_millis(count).checked_sub(start.elapsed()) {
+            sleep(early).await;
+        }
     }
     Ok(())
 }

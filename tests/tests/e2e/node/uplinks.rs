@@ -16,8 +16,6 @@ pub(super) fn cases() -> Vec<Case> {
         the_default_route_moves,
         the_backend_route_vanishes_and_returns,
         the_backend_interface_is_replaced,
-        a_new_mac_address_is_announced,
-        a_returning_carrier_is_announced,
     ]
 }
 
@@ -143,37 +141,4 @@ async fn the_backend_interface_is_replaced(stage: &Stage<'_>) -> Result<()> {
     stage.lab.replace_ovn0(stage.node.name())?;
     settles("the new interface carries traffic", async || serves(&vm, address, &outsider).await).await?;
     stage.program(&vm).await
-}
-
-async fn a_new_mac_address_is_announced(stage: &Stage<'_>) -> Result<()> {
-    let address = stage.address();
-    let (vm, outsider) = start(stage, address).await?;
-    let [a, b, c] = rand::random::<[u8; 3]>();
-    stage.node.ip(&format!("link set eth0 address 02:01:00:{a:02x}:{b:02x}:{c:02x}"))?;
-    // The node's own addresses are the node's to announce, and its agent needs the API server.
-    for host in [stage.lab.router(), &stage.lab.host("admin")?] {
-        host.ip(&format!("neigh flush to {}", stage.node.addresses().v4))?;
-    }
-    stage.router_learns(address).await?;
-    settles("traffic returns", async || serves(&vm, address, &outsider).await).await
-}
-
-async fn a_returning_carrier_is_announced(stage: &Stage<'_>) -> Result<()> {
-    let address = stage.address();
-    let (vm, outsider) = start(stage, address).await?;
-    let (switch, port) = (stage.lab.host("switch")?, format!("{}-lan", stage.node.name()));
-    switch.ip(&format!("link set {port} down"))?;
-    eventually("the node has lost its carrier", async || {
-        ensure!(stage.node.ip("link show eth0")?.contains("NO-CARRIER"));
-        Ok(())
-    })
-    .await?;
-    stage.ip(
-        stage.lab.router(),
-        &format!("neigh replace {address} dev lan lladdr 02:00:00:00:00:01 nud stale"),
-    )?;
-    switch.ip(&format!("link set {port} up"))?;
-    stage.router_learns(address).await?;
-    stage.forget(address)?;
-    settles("traffic returns", async || serves(&vm, address, &outsider).await).await
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use lab::{API_VERSION, Cluster, Guest, Part, throughout};
+use lab::{Part, objects::class, throughout};
+use mooring_api::Reason;
 
 use crate::prelude::*;
 
@@ -18,33 +19,6 @@ pub(super) fn cases() -> Vec<Case> {
 
 pub(super) fn cases_for_each_family() -> Vec<Case> {
     cases![a_claim_outlives_its_vm_and_moves_to_another_node, an_edit_reaches_the_packets]
-}
-
-impl Stage<'_> {
-    /// A Cozystack VM with a server in the case's family, and its owner's view of the cluster.
-    pub(super) async fn tenant_vm(&self, name: &str, node: &str) -> Result<(Cluster, Guest, Peer)> {
-        let vm = self.lab.vm(&format!("{}/{name}", self.namespace), node).await?;
-        let peer = Peer::new(vm.end(self.family))?;
-        Ok((self.lab.tenant(&self.namespace).await?, vm, peer))
-    }
-
-    /// A claim for an address of the case's family.
-    pub(super) fn claim(&self, name: &str) -> Value {
-        let metadata = json!({"namespace": self.namespace, "name": name});
-        json!({"apiVersion": API_VERSION, "kind": "IPAddressClaim", "metadata": metadata, "spec": {"family": self.family}})
-    }
-
-    /// Waits until `object` has the condition `kind`, False with `reason`, and returns its message.
-    pub(super) async fn refusal(&self, object: &Value, kind: &str, reason: &str) -> Result<String> {
-        eventually(&format!("{kind} is False with {reason}"), async || {
-            let conditions = self.lab.admin.get(object).await?["status"]["conditions"].take();
-            let wanted =
-                |it: &&Value| it["type"] == kind && it["status"] == "False" && it["reason"] == reason;
-            let found = conditions.as_array().into_iter().flatten().find(wanted);
-            Ok(found.with_context(|| format!("the conditions are {conditions}"))?["message"].to_string())
-        })
-        .await
-    }
 }
 
 async fn one_vm_gets_three_addresses(stage: &Stage<'_>) -> Result<()> {
@@ -119,7 +93,7 @@ async fn attached_waits_for_the_agent(stage: &Stage<'_>) -> Result<()> {
     for load_balancer in [json!({"method": "PortList", "ports": [22]}), json!({"method": "WholeIP"})] {
         stage.lab.stop(&agent)?;
         let attachment = tenant.attach(&vm, "public", load_balancer).await?;
-        stage.refusal(&attachment, "Programmed", "WaitingForNode").await?;
+        tenant.says(&attachment, "Programmed", Reason::WaitingForNode).await?;
         throughout(Duration::from_secs(1), "it waits while the agent is stopped", async || {
             ensure!(tenant.get(&attachment).await?["status"]["phase"] != "Attached");
             Ok(())
@@ -170,13 +144,11 @@ async fn a_broken_attachment_says_why_and_harms_no_other(stage: &Stage<'_>) -> R
         tenant.attach(&vm, "no-ports", json!({"method": "PortList"})).await.err().context("it was stored")?;
     ensure!(format!("{no_ports:#}").contains("needs ports"), "{no_ports:#}");
     let no_claim = tenant.attach(&vm, "no-claim", json!({"method": "WholeIP", "claimName": "typo"})).await?;
-    let message = stage.refusal(&no_claim, "Provisioned", "ClaimNotFound").await?;
+    let message = tenant.says(&no_claim, "Provisioned", Reason::ClaimNotFound).await?;
     ensure!(message.contains("typo"), "{message}");
-    let metadata = json!({"name": format!("{}-broken", stage.namespace)});
-    let spec = json!({"provisioner": mooring_api::keys::BUILT_IN_PROVISIONER, "parameters": {"addresses": ["192.0.2.999"]}});
     let class =
-        json!({"apiVersion": API_VERSION, "kind": "IPAddressClass", "metadata": metadata, "spec": spec});
-    let message = stage.refusal(&stage.lab.admin.apply(class).await?, "Accepted", "PoolRefused").await?;
+        stage.lab.admin.apply(class(&format!("{}-broken", stage.namespace), &["192.0.2.999"])).await?;
+    let message = stage.lab.admin.says(&class, "Accepted", Reason::PoolRefused).await?;
     ensure!(message.contains("192.0.2.999"), "{message}");
 
     all_live(&mut open).await?;
@@ -199,11 +171,7 @@ async fn a_restarted_controller_gives_no_address_twice(stage: &Stage<'_>) -> Res
         lab.start(&Part::Controller).await?;
         let earlier = std::mem::take(&mut addresses);
         for claim in &claims {
-            let bound = eventually("the claim is bound", async || {
-                let status = tenant.get(claim).await?["status"].take();
-                Ok(serde_json::from_value::<IpAddr>(status["addresses"][0]["address"].clone())?)
-            });
-            addresses.push(bound.await?);
+            addresses.push(tenant.bound(claim).await?);
         }
         ensure!(
             addresses.starts_with(&earlier) && addresses.iter().all_unique(),

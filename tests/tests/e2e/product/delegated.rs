@@ -1,7 +1,10 @@
 //! Services written by hand or by the VM chart, in cozy-proxy's terms.
 
-use lab::Guest;
-use mooring_api::keys::{annotation, label};
+use lab::{
+    Guest,
+    objects::{Edit, delegated_to},
+};
+use mooring_api::{Reason, keys::annotation};
 
 use crate::prelude::*;
 
@@ -14,33 +17,16 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// Writes a delegated Service for `vm` that lists TCP port [`OPEN`], and a claim for it.
-async fn service(stage: &Stage<'_>, vm: &Guest, mut annotations: Value) -> Result<Value> {
-    let mut metadata = json!({"namespace": vm.namespace, "name": "external"});
+async fn service(stage: &Stage<'_>, vm: &Guest, annotations: Value) -> Result<Value> {
     stage.lab.admin.apply(stage.claim("external")).await?;
-    annotations[annotation::CLAIM] = "external".into();
-    metadata["annotations"] = annotations;
-    metadata["labels"] = json!({label::SERVICE_PROXY_NAME: "cozy-proxy"});
-    let spec = json!({
-        "type": "LoadBalancer",
-        "externalTrafficPolicy": "Local",
-        "selector": {"app.kubernetes.io/instance": format!("vm-instance-{}", vm.name)},
-        "ports": [{"port": OPEN}],
-    });
-    stage
-        .lab
-        .admin
-        .apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
-        .await
+    let service = delegated_to(vm, "external").with("metadata.annotations", annotations);
+    stage.lab.admin.apply(service.annotated(annotation::CLAIM, "external")).await
 }
 
 async fn programmed(stage: &Stage<'_>, service: &Value) -> Result<IpAddr> {
-    eventually("the Service is Programmed", async || {
-        let status = stage.lab.admin.get(service).await?["status"].take();
-        let mut conditions = status["conditions"].as_array().into_iter().flatten();
-        ensure!(conditions.any(|it| it["type"] == "Programmed" && it["status"] == "True"), "{status}");
-        Ok(serde_json::from_value(status["loadBalancer"]["ingress"][0]["ip"].clone())?)
-    })
-    .await
+    stage.lab.admin.says(service, "Programmed", Reason::Programmed).await?;
+    let status = stage.lab.admin.get(service).await?["status"].take();
+    Ok(serde_json::from_value(status["loadBalancer"]["ingress"][0]["ip"].clone())?)
 }
 
 async fn a_service_shares_its_vm_with_an_attachment(stage: &Stage<'_>) -> Result<()> {
@@ -67,7 +53,7 @@ async fn an_unreadable_filter_closes_and_says_why(stage: &Stage<'_>) -> Result<(
     reaches(&outsider, address, &peer).await?;
 
     let broken = service(stage, &vm, json!({annotation::EXTRA_PORTS: "udp/eighty"})).await?;
-    let message = stage.refusal(&broken, "Programmed", "InvalidFilter").await?;
+    let message = tenant.says(&broken, "Programmed", Reason::InvalidFilter).await?;
     ensure!(message.contains("eighty"), "{message}");
     eventually("the address closes", async || blocks_both(&outsider, (address, OPEN), &peer).await).await?;
     reaches(&outsider, other, &peer).await

@@ -1,9 +1,10 @@
 //! The manual's switch from cozy-proxy, and its way back.
 
-use std::time::Duration;
-
-use lab::{Part, cozy_proxy, manual};
-use mooring_api::keys::{annotation, label};
+use lab::{
+    Part, cozy_proxy, manual,
+    objects::{self, Edit},
+};
+use mooring_api::keys::annotation;
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::prelude::*;
@@ -40,7 +41,7 @@ async fn there_and_back_changes_no_service_and_resets_nothing(stage: &Stage<'_>)
     // Half stay idle throughout, so that only the adopted state can carry them.
     let mut idle = connections.split_off(VMS);
     let ((sent, mut progress), mut traffic) = (watch::channel(0), JoinSet::new());
-    traffic.spawn(keep_busy(connections, Duration::from_millis(5), sent));
+    traffic.spawn(keep_busy(connections, sent));
 
     let follow = |heading, node: &str| {
         let prelude = format!("COZY={} NODE={node}", stage.namespace);
@@ -104,23 +105,9 @@ async fn holds(stage: &Stage<'_>, addresses: usize, reason: &str) -> Result<()> 
 
 /// A Service as the VM chart writes it, showing an address as MetalLB would. Two in three filter.
 async fn load_balancer(stage: &Stage<'_>, vm: &Workload, number: usize, address: IpAddr) -> Result<Value> {
-    let metadata = json!({
-        "namespace": stage.namespace,
-        "name": vm.guest.name,
-        "labels": {label::SERVICE_PROXY_NAME: "cozy-proxy"},
-        "annotations": {annotation::WHOLE_IP: number.is_multiple_of(3).to_string()},
-    });
-    let spec = json!({
-        "type": "LoadBalancer",
-        "externalTrafficPolicy": "Local",
-        "selector": {"name": vm.guest.name},
-        "ports": [{"name": "tcp", "port": OPEN}, {"name": "udp", "port": OPEN, "protocol": "UDP"}],
-    });
-    let admin = &stage.lab.admin;
-    let service = admin
-        .apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
-        .await?;
-    admin.set_status(&service, json!({"loadBalancer": {"ingress": [{"ip": address}]}})).await
+    let service = objects::delegated(vm.service())
+        .annotated(annotation::WHOLE_IP, &number.is_multiple_of(3).to_string());
+    stage.lab.admin.apply_with_ingress(service, address).await
 }
 
 /// For the manual's commands to patch. Nothing runs it.
@@ -128,10 +115,6 @@ fn daemon_set(stage: &Stage<'_>) -> Value {
     let labels = json!({"app": "cozy-proxy"});
     let template =
         json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "proxy", "image": "none"}]}});
-    json!({
-        "apiVersion": "apps/v1",
-        "kind": "DaemonSet",
-        "metadata": {"namespace": stage.namespace, "name": "cozy-proxy"},
-        "spec": {"selector": {"matchLabels": labels}, "template": template},
-    })
+    let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+    objects::object("apps/v1", "DaemonSet", &stage.id("cozy-proxy"), spec)
 }

@@ -17,7 +17,7 @@ async fn the_node_answers_without_owning_the_address(stage: &Stage<'_>) -> Resul
     let ((vm, [address]), outsider) = (stage.vm([whole().primary()]).await?, stage.outsider()?);
     stage.forget(address)?;
     reaches(&outsider, address, &vm).await?;
-    stage.router_learns(address).await?;
+    router_learns(stage, address).await?;
     ensure_eq!(stage.mapping(address)?.announced_on, ["eth0"]);
     ensure_eq!(stage.ip(stage.node, &format!("addr show to {address}"))?, "");
     if let IpAddr::V6(address) = address {
@@ -32,7 +32,7 @@ async fn unicast_probes_are_answered(stage: &Stage<'_>) -> Result<()> {
     let ((_vm, [address]), router) = (stage.vm([whole()]).await?, stage.lab.router());
     let mac = stage.node.mac("eth0")?;
     eventually("a unicast probe is answered", async || {
-        let state = stage.neighbour(address)?["state"][0].clone();
+        let state = neighbour(stage, address)?["state"][0].clone();
         if state != "REACHABLE" && state != "PROBE" {
             stage.ip(router, &format!("neigh replace {address} dev lan lladdr {mac} nud probe"))?;
         }
@@ -51,7 +51,7 @@ async fn a_move_updates_the_routers_cache(stage: &Stage<'_>) -> Result<()> {
     let mut new = far_side.pod().await?;
     new.add(address, whole().primary());
     far_side.program(&new).await?;
-    far_side.router_learns(address).await?;
+    router_learns(&far_side, address).await?;
     serves(&new, address, &outsider).await?;
 
     ensure!(!stage.ip(stage.node, "neigh show proxy")?.contains(&format!("{address} ")), "both nodes answer");
@@ -69,24 +69,17 @@ async fn an_address_that_others_announce_is_only_delivered(stage: &Stage<'_>) ->
     serves(&vm, address, &outsider).await
 }
 
-impl Stage<'_> {
-    /// The router's neighbour entry for an address.
-    fn neighbour(&self, address: IpAddr) -> Result<Value> {
-        let entries = self.ip(self.lab.router(), &format!("-json neigh show {address} dev lan"))?;
-        Ok(serde_json::from_str::<Value>(&entries)?[0].clone())
-    }
+/// The router's neighbour entry for an address.
+fn neighbour(stage: &Stage<'_>, address: IpAddr) -> Result<Value> {
+    let entries = stage.ip(stage.lab.router(), &format!("-json neigh show {address} dev lan"))?;
+    Ok(serde_json::from_str::<Value>(&entries)?[0].clone())
+}
 
-    /// Makes the router ask again who has an address.
-    pub(crate) fn forget(&self, address: IpAddr) -> Result<()> {
-        self.ip(self.lab.router(), &format!("neigh flush to {address}")).map(drop)
-    }
-
-    /// Waits, sending nothing, until the router has the node's MAC address for `address`.
-    pub(crate) async fn router_learns(&self, address: IpAddr) -> Result<()> {
-        eventually("the router knows the node's MAC address", async || {
-            ensure_eq!(self.neighbour(address)?["lladdr"], self.node.mac("eth0")?);
-            Ok(())
-        })
-        .await
-    }
+/// Waits, sending nothing, until the router has the node's MAC address for `address`.
+async fn router_learns(stage: &Stage<'_>, address: IpAddr) -> Result<()> {
+    eventually("the router knows the node's MAC address", async || {
+        ensure_eq!(neighbour(stage, address)?["lladdr"], stage.node.mac("eth0")?);
+        Ok(())
+    })
+    .await
 }

@@ -1,5 +1,7 @@
 //! Checksums, with and without offload.
 
+use mooring_api::inspect::Traffic;
+
 use crate::prelude::*;
 
 pub(super) fn cases() -> Vec<Case> {
@@ -56,9 +58,7 @@ async fn large_segments_arrive_intact(stage: &Stage<'_>) -> Result<()> {
             flow.echo(2_000_000).await?;
         }
     }
-    let counters = stage.mapping(secondary)?.counters.inbound;
-    let (packets, bytes) =
-        (counters.shortcut.packets + counters.stack.packets, counters.shortcut.bytes + counters.stack.bytes);
+    let Traffic { packets, bytes } = stage.mapping(secondary)?.counters.inbound.total();
     ensure!(bytes >= 4_000_000, "4 MB came in, and {bytes} bytes were counted in {packets} packets");
     let statistics = vm.host.sh("nstat -az TcpInCsumErrors --json")?;
     ensure_eq!(serde_json::from_str::<Value>(&statistics)?["kernel"]["TcpInCsumErrors"], 0);

@@ -19,26 +19,8 @@ struct Service {
 
 /// An ordinary LoadBalancer Service that keeps its callers' addresses, routed to the pod's node.
 async fn service(stage: &Stage<'_>, pod: &Workload) -> Result<Service> {
-    let ports = Transport::ALL
-        .map(|it| json!({"name": it.to_string().to_lowercase(), "protocol": it.to_string(), "port": OPEN}));
-    let service = json!({
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": {"namespace": stage.namespace, "name": pod.guest.name},
-        "spec": {
-            "type": "LoadBalancer",
-            "externalTrafficPolicy": "Local",
-            "ipFamilies": [stage.family],
-            "selector": {"name": pod.guest.name},
-            "ports": ports,
-        },
-    });
-    let (service, load_balanced) = (stage.lab.admin.apply(service).await?, stage.address());
-    stage
-        .lab
-        .admin
-        .set_status(&service, json!({"loadBalancer": {"ingress": [{"ip": load_balanced}]}}))
-        .await?;
+    let load_balanced = stage.address();
+    let service = stage.lab.admin.apply_with_ingress(pod.service(), load_balanced).await?;
     stage.ip(stage.lab.router(), &format!("route add {load_balanced} via {}", stage.node_ip()))?;
     let cluster_ip = serde_json::from_value(service["spec"]["clusterIP"].clone())?;
     for node in stage.lab.nodes() {
