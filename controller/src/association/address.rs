@@ -19,10 +19,10 @@ pub(crate) fn decide(cx: &Context, address: &Row<Address>, plan: &mut Plan) {
     let (&Ok(ip), Some(provisioner)) = (&address.ip, Provisioner::of_address(cx, address)) else { return };
     let Some(phase) = address.status.phase else { return };
     let user = user(cx, address, ip);
-    let mut status = address.status.unpack();
+    let mut status = address.status.clone();
     if user != status.associated_to {
         status.associated_to = user;
-        plan.set_status(address, &address.status.unpack(), &status);
+        plan.set_status(address, &address.status, &status);
         return;
     }
 
@@ -46,7 +46,7 @@ pub(crate) fn decide(cx: &Context, address: &Row<Address>, plan: &mut Plan) {
         (AddressPhase::Conflict | AddressPhase::Lost, _) => AddressPhase::Pending,
         (phase, _) => phase,
     });
-    plan.set_status(address, &address.status.unpack(), &status);
+    plan.set_status(address, &address.status, &status);
 }
 
 fn user(cx: &Context, address: &Row<Address>, ip: IpAddr) -> Option<Association> {

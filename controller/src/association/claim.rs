@@ -39,11 +39,11 @@ pub(crate) fn decide(cx: &Context, claim: &Row<Claim>, plan: &mut Plan) {
     };
     let usage = user.map_or("nothing uses the claim".into(), |user| format!("used by {user}"));
     let said = Problem::new(reason, [usage].into_iter().chain(conflicts).chain(refused).join(". "));
-    let mut status = claim.status.unpack();
+    let mut status = claim.status.clone();
     Verdict { holds: user.is_some(), ..said.verdict(ASSOCIATED) }.record(
         &mut status.conditions,
         claim.meta.generation,
         cx.now,
     );
-    plan.set_status(claim, &claim.status.unpack(), &status);
+    plan.set_status(claim, &claim.status, &status);
 }

@@ -90,7 +90,7 @@ fn grant(cx: &Context, holding: &Holding, service: &Row<Service>) -> Option<Gran
 }
 
 fn set_status(cx: &Context, service: &Row<Service>, grant: Option<Grant>, plan: &mut Plan) {
-    let mut conditions = service.conditions.unpack();
+    let mut conditions = service.conditions.clone();
     let (ingress, reason, message) = match grant {
         Some(Grant { provisioner, ips, summary }) => {
             Verdict::holds(ASSOCIATED, Reason::Associated, &summary).record(&mut conditions, None, cx.now);
@@ -110,7 +110,7 @@ fn set_status(cx: &Context, service: &Row<Service>, grant: Option<Grant>, plan: 
     if ingress != service.ingress {
         status["loadBalancer"]["ingress"] = ingress.iter().map(|ip| json!({ "ip": ip })).collect();
     }
-    if conditions != service.conditions.unpack() {
+    if conditions != service.conditions {
         let request = plan.patch_status(service, status);
         if let Some(gateway) = cx.index.gateway_of(service) {
             request.then_note(gateway, reason, format!("its Service {} {message}", service.meta.key.name()));

@@ -4,6 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use mooring_api::{
     Family, Reason,
     claim::{BOUND, ClaimFamily},
+    condition,
     keys::annotation,
 };
 use serde_json::json;
@@ -163,13 +164,13 @@ pub(super) fn check_bound(claim: &Row<Claim>) -> Result<(), Stop> {
     if claim.is_bound() {
         return Ok(());
     }
-    let said = claim.status.conditions.find(BOUND);
-    let refusal = said.as_ref().and_then(|said| said.reason.parse().ok());
+    let said = condition::find(&claim.status.conditions, BOUND);
+    let refusal = said.and_then(|said| said.reason.parse().ok());
     let reason = refusal.filter(|reason| matches!(reason, Reason::NotEntitled | Reason::AllowanceExhausted));
     let message = format!(
         "claim {} is not Bound: {}",
         claim.meta.key.name(),
-        said.as_ref().map_or("it is new", |said| &said.message)
+        said.map_or("it is new", |said| &said.message)
     );
     Err(Stop::Wait(Problem::new(reason.unwrap_or(Reason::ClaimPending), message)))
 }

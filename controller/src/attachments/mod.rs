@@ -7,7 +7,7 @@ mod status;
 
 use itertools::Itertools;
 use mooring_api::{
-    Family, Reason,
+    Family, Reason, condition,
     keys::{annotation, label},
 };
 use serde_json::json;
@@ -211,8 +211,8 @@ fn provision(cx: &Context, parts: &Parts, passage: &gate::Passage, plan: &mut Pl
     };
     wanted.update(cx, service, plan).map_err(Stop::Wait)?;
 
-    if let Some(several) = service.conditions.find(placement::MULTIPLE_BACKENDS) {
-        return Err(wait(Reason::MultipleBackends, several.message));
+    if let Some(several) = condition::find(&service.conditions, placement::MULTIPLE_BACKENDS) {
+        return Err(wait(Reason::MultipleBackends, several.message.clone()));
     }
     claim::check_bound(claim)?;
     let mut wanted_ips =

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use mooring_api::{
     Reason,
     attachment::{AttachmentPhase, EGRESS_PRIMARY, PROGRAMMED, PROVISIONED, RESOLVED},
-    condition::Verdict,
+    condition::{self, Verdict},
     nat::Role,
 };
 
@@ -45,7 +45,7 @@ pub(super) fn report(
 ) {
     let Parts { attachment, claim, .. } = *parts;
     let service = parts.service();
-    let mut status = attachment.status.unpack();
+    let mut status = attachment.status.clone();
     status.observed_generation = attachment.meta.generation;
     status.service_name = service.map(|service| service.meta.key.name().into()).unwrap_or_default();
     status.claim_name = claim.map(|claim| claim.meta.key.name().into()).unwrap_or_default();
@@ -91,16 +91,16 @@ pub(super) fn report(
         .into_iter()
         .for_each(|verdict| verdict.record(&mut status.conditions, attachment.meta.generation, cx.now));
 
-    if status != attachment.status.unpack() {
+    if status != attachment.status {
         confirm_loss(&cx.index.claims, attachment, &attachment.status.claim_name, claim, plan);
         confirm_loss(&cx.index.services, attachment, &attachment.status.service_name, service, plan);
-        plan.set_status(attachment, &attachment.status.unpack(), &status);
+        plan.set_status(attachment, &attachment.status, &status);
     }
 }
 
 /// Placement's condition on the Service, as the attachment's own.
 fn repeat(service: Option<&Row<Service>>, type_: &'static str) -> Option<Verdict> {
-    let said = service?.conditions.find(type_)?;
+    let said = condition::find(&service?.conditions, type_)?;
     Some(Verdict { holds: said.status == "True", ..Verdict::holds(type_, &said.reason, &said.message) })
 }
 

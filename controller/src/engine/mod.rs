@@ -132,6 +132,11 @@ impl Engine {
         described
     }
 
+    /// Frees the memory of each kind's records, but for the `spared` that came into use last.
+    pub(crate) fn pack(&mut self, spared: usize) {
+        Kind::iter().for_each(|kind| self.index.table(kind).pack(spared));
+    }
+
     /// When `next` will have more to do even if there is no news.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
         self.agenda.deadline()

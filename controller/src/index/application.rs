@@ -5,9 +5,10 @@ use mooring_api::{
     attachment::{ApplicationRef, EndpointAttachment, EndpointAttachmentSpec, EndpointAttachmentStatus},
     keys::label,
 };
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Index, Link, Meta, Record, Row, Status, fingerprint, foreign, ledger::recorded_uid, meta};
+use super::{Codec, Index, Link, Meta, Record, Row, fingerprint, foreign, ledger::recorded_uid, meta};
 
 /// The application that an object's lineage labels name.
 pub(super) fn lineage(metadata: &ObjectMeta) -> Option<ApplicationRef> {
@@ -18,24 +19,25 @@ pub(super) fn lineage(metadata: &ObjectMeta) -> Option<ApplicationRef> {
     })
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Attachment {
     pub spec: EndpointAttachmentSpec,
     pub lineage: Option<ApplicationRef>,
     /// The UID that the attachment's annotation records: its own, or before a restore's.
     pub recorded_uid: Option<String>,
-    pub status: Status<EndpointAttachmentStatus>,
+    pub status: EndpointAttachmentStatus,
 }
 
 impl Record for Attachment {
     type Object = EndpointAttachment;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
 
     fn parse(EndpointAttachment { metadata, spec, status }: EndpointAttachment) -> Self {
         Self {
             spec,
             lineage: lineage(&metadata),
             recorded_uid: recorded_uid(&metadata),
-            status: Status::pack(status),
+            status: status.unwrap_or_default(),
         }
     }
 
@@ -50,7 +52,7 @@ impl Attachment {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Release {
     application: Option<ApplicationRef>,
     /// The dotted paths of the values that are true. The others may be secrets, and are not kept.
@@ -75,6 +77,7 @@ fn lineage_link(namespace: &str, application: &ApplicationRef) -> Link {
 
 impl Record for Release {
     type Object = foreign::HelmRelease;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
     const KEEPS_OWNERS: bool = false;
 
     fn parse(release: foreign::HelmRelease) -> Self {

@@ -11,11 +11,12 @@ use mooring_api::{
     class::{ACCEPTED, Allowance, IPAddressClass, IPAddressClassStatus},
     condition::{self, Condition},
     keys::{annotation, finalizer},
-    range::{ParseError, parse_address},
+    range::parse_address,
 };
+use serde::{Deserialize, Serialize};
 
 use super::{
-    Index, Key, Link, Meta, Record, Row, Status, flag,
+    Codec, Index, Key, Link, Meta, Record, Row, flag,
     meta::{Quiet, annotation},
     word,
 };
@@ -88,15 +89,15 @@ impl Row<Class> {
 }
 
 /// How a provisional address came to its claim, which says how to undo that.
-#[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumString)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, strum::Display, strum::EnumString)]
 pub(crate) enum Draw {
     Created,
     Matched,
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Address {
-    pub ip: Result<IpAddr, ParseError>,
+    pub ip: Result<IpAddr, String>,
     pub class: Key,
     pub reclaim_policy: ReclaimPolicy,
     pub claim: Option<Key>,
@@ -107,18 +108,16 @@ pub(crate) struct Address {
     pub provisional: Option<Draw>,
     pub held: Flag,
     pub suspended: Option<String>,
-    standing: Option<Reason>,
-    pub status: Status<IPAddressStatus>,
+    pub status: IPAddressStatus,
 }
 
 impl Record for Address {
     type Object = IPAddress;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
 
     fn parse(IPAddress { metadata, spec, status }: IPAddress) -> Self {
-        let said = status.as_ref().and_then(|status| condition::find(&status.conditions, BOUND));
         Self {
-            standing: said.and_then(|said| said.reason.parse().ok()),
-            ip: parse_address(&spec.address),
+            ip: parse_address(&spec.address).map_err(|error| error.to_string()),
             class: Key::cluster(&spec.class_name),
             reclaim_policy: spec.reclaim_policy,
             claim: spec.claim_ref.as_ref().map(|claim| Key::new(&claim.namespace, &claim.name)),
@@ -127,7 +126,7 @@ impl Record for Address {
             provisional: annotation(&metadata, annotation::PROVISIONAL).and_then(|draw| draw.parse().ok()),
             held: flag(annotation(&metadata, annotation::HELD)),
             suspended: annotation(&metadata, annotation::SUSPENDED).map(String::from),
-            status: Status::pack(status),
+            status: status.unwrap_or_default(),
         }
     }
 
@@ -172,7 +171,7 @@ impl Address {
 
     /// What the ledger last said of the address, even while its phase is the provisioner's.
     pub(crate) fn standing(&self) -> Option<Reason> {
-        self.standing
+        condition::find(&self.status.conditions, BOUND)?.reason.parse().ok()
     }
 
     /// The Service or Gateway that uses the address.
@@ -206,7 +205,7 @@ impl Row<Address> {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Claim {
     pub class_name: String,
     pub family: ClaimFamily,
@@ -215,7 +214,7 @@ pub(crate) struct Claim {
     /// The UID that the claim's annotation records: its own, or before a restore's.
     pub recorded_uid: Option<String>,
     pub attachment_uid: Option<String>,
-    pub status: Status<IPAddressClaimStatus>,
+    pub status: IPAddressClaimStatus,
 }
 
 pub(super) fn recorded_uid(metadata: &ObjectMeta) -> Option<String> {
@@ -224,6 +223,7 @@ pub(super) fn recorded_uid(metadata: &ObjectMeta) -> Option<String> {
 
 impl Record for Claim {
     type Object = IPAddressClaim;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
 
     fn parse(IPAddressClaim { metadata, spec, status }: IPAddressClaim) -> Self {
         Self {
@@ -233,7 +233,7 @@ impl Record for Claim {
             provisioner: annotation(&metadata, annotation::PROVISIONER).map(String::from),
             recorded_uid: recorded_uid(&metadata),
             attachment_uid: word(annotation(&metadata, annotation::ATTACHMENT_UID)),
-            status: Status::pack(status),
+            status: status.unwrap_or_default(),
         }
     }
 

@@ -4,9 +4,11 @@ use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use serde::{Deserialize, Serialize};
 
 /// An object's namespace and name. Cheap to clone.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
 pub(crate) struct Key(Arc<str>);
 
 impl Key {
@@ -34,6 +36,18 @@ impl Key {
 
     pub(crate) fn name(&self) -> &str {
         self.0.split_once('/').map_or("", |(_, name)| name)
+    }
+}
+
+impl From<String> for Key {
+    fn from(path: String) -> Self {
+        Self(path.into())
+    }
+}
+
+impl From<Key> for String {
+    fn from(key: Key) -> Self {
+        key.0.as_ref().into()
     }
 }
 
@@ -100,15 +114,6 @@ pub(super) fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 
 pub(super) fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     meta.annotations.as_ref()?.get(key).map(String::as_str)
-}
-
-/// Collects with no spare capacity, for a record to keep.
-pub(super) fn snug<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut items = Vec::from_iter(items);
-    // To shrink it in place would leave a sliver of free memory after every record.
-    let mut kept = Vec::with_capacity(items.len());
-    kept.append(&mut items);
-    kept
 }
 
 /// Reads a name or a word whatever its letter case and surrounding spaces. Empty is absent.

@@ -2,7 +2,6 @@
 
 mod application;
 mod cluster;
-mod conditions;
 mod digest;
 mod foreign;
 mod gateway;
@@ -14,6 +13,7 @@ mod meta;
 mod nat;
 mod news;
 mod pool;
+mod row;
 mod service;
 mod table;
 mod workload;
@@ -22,7 +22,6 @@ use std::{net::IpAddr, rc::Rc};
 
 pub(crate) use application::{Attachment, Release};
 pub(crate) use cluster::{Namespace, Node, ServiceCidr, Subnet};
-pub(crate) use conditions::{Conditions, Status};
 pub(crate) use digest::{digest, fingerprint};
 pub(crate) use gateway::Gateway;
 use ipnet::IpNet;
@@ -35,8 +34,9 @@ use mooring_api::Family;
 pub(crate) use nat::{NatConfig, NatMap};
 pub(crate) use news::{Change, Observed, identity};
 pub(crate) use pool::{CiliumPool, MetalLbPool};
+pub(crate) use row::{Codec, Row};
 pub(crate) use service::Service;
-pub(crate) use table::{AnyTable, Record, Row, Table};
+pub(crate) use table::{AnyTable, Record, Table};
 pub(crate) use workload::{Pod, Slice, Vmi};
 
 /// A way to find records other than by their own key.

@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 
 use mooring_api::nat::{Entry, NATConfig, NATConfigSpec, NATMap, NATMapSpec, Outcome};
+use serde::{Deserialize, Serialize};
 
-use super::{Key, Link, Meta, Record, meta::snug};
+use super::{Codec, Key, Link, Meta, Record};
 use crate::audit::Fact;
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct NatMap {
     pub spec: NATMapSpec,
     /// Whether the agent has reported on the present generation, and so confirmed its withdrawals.
@@ -17,17 +18,13 @@ pub(crate) struct NatMap {
 
 impl Record for NatMap {
     type Object = NATMap;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
     const KEEPS_OWNERS: bool = false;
 
     fn parse(map: NATMap) -> Self {
         let status = map.status.unwrap_or_default();
         let is_confirmed = status.observed_generation == map.metadata.generation;
-        let (addresses, backends) = (snug(map.spec.addresses), snug(map.spec.backends));
-        Self {
-            spec: NATMapSpec { addresses, backends, ..map.spec },
-            is_confirmed,
-            outcomes: snug(status.addresses),
-        }
+        Self { spec: map.spec, is_confirmed, outcomes: status.addresses }
     }
 
     fn links(&self, _: &Meta) -> Vec<Link> {

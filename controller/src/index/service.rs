@@ -7,16 +7,13 @@ use mooring_api::{
     Family,
     attachment::ApplicationRef,
     claim::ASSOCIATED,
+    condition::{self, Condition},
     keys::{annotation, label},
     range::parse_address,
 };
+use serde::{Deserialize, Serialize};
 
-use super::{
-    Conditions, Key, Link, Meta, Record, Row,
-    application::lineage,
-    meta::{self, snug},
-    word,
-};
+use super::{Codec, Key, Link, Meta, Record, Row, application::lineage, meta, word};
 
 /// The labels and annotations that any stage reads. No others are kept.
 const LABELS: [&str; 7] = [
@@ -42,10 +39,10 @@ const ANNOTATIONS: [&str; 11] = [
     annotation::SOURCE_RANGES,
 ];
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Service {
-    labels: Vec<(&'static str, String)>,
-    annotations: Vec<(&'static str, String)>,
+    labels: Vec<(String, String)>,
+    annotations: Vec<(String, String)>,
     pub application: Option<ApplicationRef>,
     /// Whether it mirrors a Service of a tenant's own Kubernetes cluster.
     pub is_guest_mirror: bool,
@@ -66,15 +63,16 @@ pub(crate) struct Service {
     pub external_ips: Vec<IpAddr>,
     pub ingress: Vec<IpAddr>,
     pub has_ingress_hostname: bool,
-    pub conditions: Conditions,
+    pub conditions: Vec<Condition>,
 }
 
-fn kept(all: &Option<BTreeMap<String, String>>, keys: &[&'static str]) -> Vec<(&'static str, String)> {
-    snug(keys.iter().filter_map(|&key| Some((key, all.as_ref()?.get(key)?.clone()))))
+fn kept(all: &Option<BTreeMap<String, String>>, keys: &[&str]) -> Vec<(String, String)> {
+    keys.iter().filter_map(|&key| Some((key.into(), all.as_ref()?.get(key)?.clone()))).collect()
 }
 
 impl Record for Service {
     type Object = core::Service;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
 
     fn parse(core::Service { metadata, spec, status }: core::Service) -> Self {
         let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
@@ -98,8 +96,13 @@ impl Record for Service {
                     .any(|(key, _)| annotation::ADDRESS_CHOICES.contains(&&**key)),
             load_balancer_class: spec.load_balancer_class.unwrap_or_default(),
             families: spec.ip_families.iter().flatten().map(family).collect(),
-            selector: snug(spec.selector.into_iter().flatten()),
-            ports: snug(spec.ports.into_iter().flatten().map(|port| ServicePort { node_port: None, ..port })),
+            selector: spec.selector.into_iter().flatten().collect(),
+            ports: spec
+                .ports
+                .into_iter()
+                .flatten()
+                .map(|port| ServicePort { node_port: None, ..port })
+                .collect(),
             source_ranges: spec.load_balancer_source_ranges.unwrap_or_default(),
             external_ips: spec
                 .external_ips
@@ -107,9 +110,9 @@ impl Record for Service {
                 .flatten()
                 .filter_map(|ip| parse_address(ip).ok())
                 .collect(),
-            ingress: snug(ingress.iter().filter_map(|entry| parse_address(entry.ip.as_ref()?).ok())),
+            ingress: ingress.iter().filter_map(|entry| parse_address(entry.ip.as_ref()?).ok()).collect(),
             has_ingress_hostname: ingress.iter().any(|entry| entry.hostname.is_some()),
-            conditions: Conditions::pack(status.conditions.unwrap_or_default()),
+            conditions: status.conditions.unwrap_or_default(),
         }
     }
 
@@ -127,13 +130,13 @@ impl Service {
     pub(crate) fn label(&self, key: &str) -> Option<&str> {
         #[cfg(test)]
         assert!(LABELS.contains(&key));
-        self.labels.iter().find(|(kept, _)| *kept == key).map(|(_, value)| value.as_str())
+        self.labels.iter().find(|(kept, _)| kept == key).map(|(_, value)| value.as_str())
     }
 
     pub(crate) fn annotation(&self, key: &str) -> Option<&str> {
         #[cfg(test)]
         assert!(ANNOTATIONS.contains(&key));
-        self.annotations.iter().find(|(kept, _)| *kept == key).map(|(_, value)| value.as_str())
+        self.annotations.iter().find(|(kept, _)| kept == key).map(|(_, value)| value.as_str())
     }
 
     /// Who may call, as written: the field, or else the annotation that came before it.
@@ -148,7 +151,7 @@ impl Service {
 
     /// Whether its ingress is ours to take away. The mark is in its status, so the two change together.
     pub(crate) fn is_marked(&self) -> bool {
-        self.conditions.find(ASSOCIATED).is_some()
+        condition::find(&self.conditions, ASSOCIATED).is_some()
     }
 
     fn claim_name(&self) -> Option<String> {

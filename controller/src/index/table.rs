@@ -4,7 +4,6 @@ use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    ops::Deref,
     rc::Rc,
     sync::Arc,
 };
@@ -12,13 +11,18 @@ use std::{
 use kube::Resource;
 use serde::de::DeserializeOwned;
 
-use super::{Change, Journal, Key, Link, Meta, Observed, OfKind, journal::Subject, links::Links};
+use super::{
+    Change, Codec, Journal, Key, Link, Meta, Observed, OfKind, Row, journal::Subject, links::Links,
+    row::Packer,
+};
 use crate::audit::Fact;
 
 /// The small parsed form of one kind of object.
-pub(crate) trait Record: OfKind + PartialEq + Send + Sync + 'static {
+pub(crate) trait Record: OfKind + Sized + PartialEq + Send + Sync + 'static {
     type Object: Resource<DynamicType = ()> + DeserializeOwned;
 
+    /// Given for the kinds of which a cluster can have many, so that their records can be packed.
+    const CODEC: Option<Codec<Self>> = None;
     /// Whether rows keep their owners and finalizers, which take more room than some records do.
     const KEEPS_OWNERS: bool = true;
 
@@ -35,19 +39,6 @@ pub(crate) trait Record: OfKind + PartialEq + Send + Sync + 'static {
     }
 }
 
-pub(crate) struct Row<T> {
-    pub meta: Meta,
-    body: Arc<T>,
-}
-
-impl<T> Deref for Row<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.body
-    }
-}
-
 /// A list that is under way.
 #[derive(Default)]
 struct Listing {
@@ -60,6 +51,7 @@ struct Listing {
 pub(crate) struct Table<T> {
     /// Boxed, since a tree that is filled in order stays half empty.
     rows: BTreeMap<Key, Box<Row<T>>>,
+    packer: Rc<Packer<T>>,
     links: Links,
     /// The spans of addresses that have been searched since they last changed.
     spans: RefCell<BTreeSet<(IpAddr, IpAddr)>>,
@@ -78,6 +70,7 @@ impl<T: Record> Table<T> {
     pub(super) fn new(journal: &Rc<Journal>) -> Self {
         Self {
             rows: BTreeMap::new(),
+            packer: Packer::new(T::CODEC).into(),
             links: Links::default(),
             spans: RefCell::default(),
             undecodable: BTreeMap::new(),
@@ -136,6 +129,11 @@ impl<T: Record> Table<T> {
         self.rows.values().map(Box::as_ref)
     }
 
+    /// Every record, for a kind that is too numerous to unpack at once. A later change does not wake the reader.
+    pub(crate) fn peek_all(&self) -> impl Iterator<Item = Arc<T>> {
+        self.rows.values().map(|row| row.unpacked())
+    }
+
     /// Whether the kind exists in this cluster.
     pub(crate) fn is_served(&self) -> bool {
         self.depend_on(Subject::Served);
@@ -174,10 +172,11 @@ impl<T: Record> Table<T> {
         if !T::KEEPS_OWNERS {
             (meta.owners, meta.finalizers) = Default::default();
         }
-        let row = Row { meta, body: body.downcast::<T>().expect("news of a kind goes to that kind's table") };
+        let record = body.downcast().expect("news of a kind goes to that kind's table");
+        let row = Row::new(meta, record, &self.packer);
         let mended = self.undecodable.remove(&key).is_some();
         match self.rows.get_mut(&key) {
-            Some(old) if !mended && old.meta == row.meta && old.body == row.body => {
+            Some(old) if !mended && old.meta == row.meta && old.unpacked() == row.unpacked() => {
                 **old = row;
                 self.announce(Subject::Echo(&key));
             }
@@ -258,6 +257,8 @@ pub(crate) trait AnyTable {
     fn apply(&mut self, change: Change);
     /// The newest metadata known, even of an object that cannot be decoded.
     fn meta(&self, key: &Key) -> Option<&Meta>;
+    /// Packs all rows but those that came into use last.
+    fn pack(&mut self, spared: usize);
 }
 
 impl<T: Record> AnyTable for Table<T> {
@@ -295,5 +296,15 @@ impl<T: Record> AnyTable for Table<T> {
 
     fn meta(&self, key: &Key) -> Option<&Meta> {
         self.undecodable.get(key).or_else(|| self.rows.get(key).map(|row| &row.meta))
+    }
+
+    fn pack(&mut self, spared: usize) {
+        let surplus = self.packer.in_use.borrow().len().saturating_sub(spared);
+        if surplus > 0 {
+            self.packer.learn(self.rows.values().map(Box::as_ref));
+        }
+        for key in self.packer.in_use.borrow_mut().drain(..surplus) {
+            self.rows.get_mut(&key).into_iter().for_each(|row| row.pack());
+        }
     }
 }

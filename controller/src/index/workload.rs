@@ -9,13 +9,11 @@ use mooring_api::{
     nat::{Workload, WorkloadKind},
     range::parse_address,
 };
+use serde::{Deserialize, Serialize};
 
-use super::{
-    Index, Link, Meta, Record, Row, Service, digest, fingerprint, foreign,
-    meta::{label, snug},
-};
+use super::{Codec, Index, Link, Meta, Record, Row, Service, digest, fingerprint, foreign, meta::label};
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pod {
     /// A fingerprint of each label, with the namespace.
     labels: Vec<u64>,
@@ -27,7 +25,7 @@ pub(crate) struct Pod {
     pub host_network: bool,
     pub ready: bool,
     /// The name and UID of the VMI that it launches.
-    vmi: Option<Box<(String, String)>>,
+    vmi: Option<(String, String)>,
 }
 
 fn label_print(namespace: &str, key: &str, value: &str) -> u64 {
@@ -36,6 +34,7 @@ fn label_print(namespace: &str, key: &str, value: &str) -> u64 {
 
 impl Record for Pod {
     type Object = core::Pod;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
     const KEEPS_OWNERS: bool = false;
 
     fn parse(core::Pod { metadata, spec, status }: core::Pod) -> Self {
@@ -55,11 +54,11 @@ impl Record for Pod {
                 && owner.api_version.starts_with("kubevirt.io/")
         });
         Self {
-            vmi: vmi.map(|vmi| Box::new((vmi.name.clone(), vmi.uid.clone()))),
+            vmi: vmi.map(|vmi| (vmi.name.clone(), vmi.uid.clone())),
             sandbox: digest(serde_json::json!([metadata.uid, first_container]).to_string()),
-            labels: snug(labels.map(|(key, value)| label_print(namespace, key, value))),
+            labels: labels.map(|(key, value)| label_print(namespace, key, value)).collect(),
             node: spec.node_name.unwrap_or_default(),
-            ips: snug(ips.filter(|_| !finished).unique_by(|&ip| Family::of(ip)).sorted()),
+            ips: ips.filter(|_| !finished).unique_by(|&ip| Family::of(ip)).sorted().collect(),
             host_network: spec.host_network.unwrap_or(false),
             ready: metadata.deletion_timestamp.is_none() && status.conditions.iter().flatten().any(is_ready),
         }
@@ -77,7 +76,7 @@ impl Record for Pod {
 impl Row<Pod> {
     /// The VMI that the pod launches, or else the pod itself.
     pub(crate) fn workload(&self) -> Workload {
-        let (kind, name, uid) = match self.vmi.as_deref() {
+        let (kind, name, uid) = match &self.vmi {
             Some((name, uid)) => (WorkloadKind::VirtualMachineInstance, name.as_str(), uid),
             None => (WorkloadKind::Pod, self.meta.key.name(), &self.meta.uid),
         };
@@ -85,7 +84,7 @@ impl Row<Pod> {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Vmi {
     pub node: Option<String>,
     /// The target of a migration, from the first sign that the guest runs there.
@@ -96,6 +95,7 @@ pub(crate) struct Vmi {
 
 impl Record for Vmi {
     type Object = foreign::VirtualMachineInstance;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
     const KEEPS_OWNERS: bool = false;
 
     fn parse(vmi: foreign::VirtualMachineInstance) -> Self {
@@ -109,7 +109,7 @@ impl Record for Vmi {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Slice {
     service: Option<String>,
     /// Whether Kubernetes keeps it true to a Service's selector.
@@ -119,6 +119,7 @@ pub(crate) struct Slice {
 
 impl Record for Slice {
     type Object = EndpointSlice;
+    const CODEC: Option<Codec<Self>> = Codec::JSON;
     const KEEPS_OWNERS: bool = false;
 
     fn parse(slice: EndpointSlice) -> Self {
@@ -128,7 +129,7 @@ impl Record for Slice {
             service: label(&slice.metadata, "kubernetes.io/service-name").map(String::from),
             follows_selector: manager == Some("endpointslice-controller.k8s.io"),
             // Kubernetes still reads `010.0.0.1`. Here it becomes an address that is nobody's pod.
-            ips: snug(written.map(|text| parse_address(text).unwrap_or(IpAddr::from([0; 4])))),
+            ips: written.map(|text| parse_address(text).unwrap_or(IpAddr::from([0; 4]))).collect(),
         }
     }
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use mooring_api::{
     Family, Reason,
     address::{AddressPhase, BOUND, ReclaimPolicy},
-    condition::Verdict,
+    condition::{self, Verdict},
     keys::{annotation, finalizer},
 };
 use serde_json::json;
@@ -87,7 +87,7 @@ fn set_aside(cx: &Context, address: &Row<Address>, reason: Reason, message: Stri
 /// Records the ledger's word on the address, and lets it go if it is being deleted and is not bound.
 fn settle(cx: &Context, address: &Row<Address>, phase: AddressPhase, message: String, plan: &mut Plan) {
     let is_bound = phase == AddressPhase::Bound;
-    let mut status = address.status.unpack();
+    let mut status = address.status.clone();
     if !matches!(status.phase, Some(AddressPhase::Conflict | AddressPhase::Lost)) {
         status.phase = Some(phase);
     }
@@ -98,7 +98,7 @@ fn settle(cx: &Context, address: &Row<Address>, phase: AddressPhase, message: St
         None,
         cx.now,
     );
-    if plan.set_status(address, &address.status.unpack(), &status).is_some() {
+    if plan.set_status(address, &address.status, &status).is_some() {
         return;
     }
     if address.meta.deleting && is_bound && !address.is_lost() {
@@ -236,10 +236,7 @@ fn free_when_due(cx: &Context, address: &Row<Address>, ip: IpAddr, plan: &mut Pl
 }
 
 fn release_time(cx: &Context, address: &Row<Address>) -> Option<Timestamp> {
-    let released = address
-        .status
-        .conditions
-        .find(BOUND)
+    let released = condition::find(&address.status.conditions, BOUND)
         .filter(|_| address.status.phase == Some(AddressPhase::Released))?;
     released.last_transition_time.0.checked_add(cx.index.classes.get(&address.class)?.release_delay?).ok()
 }

@@ -5,6 +5,7 @@ use jiff::SignedDuration;
 use mooring_api::{
     Family, Reason,
     claim::{BOUND, BoundAddress, CLASS_RESOLVED, ClaimFamily, ClaimPhase, IPAddressClaimStatus},
+    condition,
     keys::{annotation, finalizer},
 };
 use serde_json::json;
@@ -70,7 +71,7 @@ fn bind(cx: &Context, claim: &Row<Claim>, plan: &mut Plan) {
         return;
     }
     let status = status(cx, claim, &held, class, || why_waiting(cx, claim, &vacant, &drawable));
-    if plan.set_status(claim, &claim.status.unpack(), &status).is_some() {
+    if plan.set_status(claim, &claim.status, &status).is_some() {
         return;
     }
     let Some(Ok(class)) = drawable else { return };
@@ -160,7 +161,7 @@ fn why_waiting(cx: &Context, claim: &Row<Claim>, vacant: &[Family], drawable: &D
 
 /// Whether nothing stands in the way of a claim that is not bound yet.
 pub(crate) fn is_being_bound(claim: &Claim) -> bool {
-    claim.status.conditions.find(BOUND).is_none_or(|said| said.message == WAITING)
+    condition::find(&claim.status.conditions, BOUND).is_none_or(|said| said.message == WAITING)
 }
 
 const WAITING: &str = "waiting for the class's provisioner to supply an address";
@@ -172,7 +173,7 @@ fn status(
     class: Option<Result<&Row<Class>, Problem>>,
     why_waiting: impl FnOnce() -> Problem,
 ) -> IPAddressClaimStatus {
-    let mut status = claim.status.unpack();
+    let mut status = claim.status.clone();
     let entry = |address: &&Row<Address>| {
         Some(BoundAddress {
             name: address.meta.key.name().into(),

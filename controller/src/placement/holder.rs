@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use itertools::Itertools;
-use mooring_api::{Reason, condition::Verdict};
+use mooring_api::{
+    Reason,
+    condition::{self, Verdict},
+};
 
 use crate::{
     index::{Link, Row, Service},
@@ -24,7 +27,7 @@ pub(super) fn record(cx: &Context, service: &Row<Service>) -> Option<Verdict> {
 }
 
 fn has_recorded(service: &Service, ip: IpAddr) -> bool {
-    let record = service.conditions.find(HOLDS_ADDRESSES);
+    let record = condition::find(&service.conditions, HOLDS_ADDRESSES);
     record.is_some_and(|record| record.message.split(',').any(|held| held.parse() == Ok(ip)))
 }
 

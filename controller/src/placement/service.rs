@@ -27,12 +27,12 @@ pub(crate) fn decide(cx: &Context, service: &Row<Service>, plan: &mut Plan) -> O
     let wish = Wish::of(cx, service);
     let verdicts = wish.as_ref().map(|wish| verdicts(cx, wish, plan)).unwrap_or_default();
 
-    let mut conditions = service.conditions.unpack();
+    let mut conditions = service.conditions.clone();
     let is_ours =
         |type_: &str| [PROGRAMMED, EGRESS_PRIMARY, MULTIPLE_BACKENDS, HOLDS_ADDRESSES].contains(&type_);
     conditions.retain(|old| !is_ours(&old.type_) || verdicts.iter().any(|new| new.type_ == old.type_));
     verdicts.into_iter().for_each(|verdict| verdict.record(&mut conditions, None, cx.now));
-    if conditions != service.conditions.unpack() && !service.meta.deleting {
+    if conditions != service.conditions && !service.meta.deleting {
         plan.patch_status(service, json!({ "conditions": conditions }));
     }
     wish.filter(|wish| !wish.entries.is_empty())?.backend.ok().map(|backend| backend.workload)

@@ -35,6 +35,8 @@ use crate::{
 const JOBS_AT_ONCE: usize = 32;
 /// How many decisions are made before news is taken in again.
 const DECISIONS_AT_ONCE: usize = 64;
+/// How many records of each kind are kept ready for use.
+const UNPACKED: usize = 256;
 const QUEUED_EVENTS: usize = 4096;
 
 /// Runs until a signal, or until another replica leads. Stopping between any two requests is
@@ -98,6 +100,7 @@ async fn serve(
                 jobs.extend(engine.next(Timestamp::now()).map(send));
             }
         }
+        engine.pack(UNPACKED);
         if present != Standing::Standby {
             front.count_events(&engine.events);
             publish(&mut engine, &events)?;

@@ -97,7 +97,7 @@ impl Promises {
                 claim.is_bound() || has_excuse,
                 "claim {} waits for nothing: {:?}",
                 meta.key,
-                claim.status.unpack()
+                claim.status
             );
 
             let names_it = |it: &&Stored| {
