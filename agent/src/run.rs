@@ -11,13 +11,14 @@ use tokio::{
 
 use crate::{
     agent::Agent,
-    cluster,
+    cluster, ebpf,
     host::{Listener, Netlink},
     settings::Settings,
     state_dir,
 };
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
+    let loader = ebpf::loader()?;
     let _lock = state_dir::lock()?;
     let (mut terminated, mut interrupted) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -27,7 +28,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let mut desired = cluster::watch(&client, &settings.node_name, relist.clone());
     tokio::spawn(cluster::keep_lease(client.clone(), settings.node_name.clone(), desired.clone()));
     let (mut host_changes, listener) = (Netlink::changes()?, Listener::open()?);
-    let mut agent = Agent::start(&client, settings).await?;
+    let mut agent = Agent::start(&client, settings, loader).await?;
     let mut caught_up = agent.caught_up.clone();
     loop {
         // One pass answers all the changes so far.

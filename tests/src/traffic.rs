@@ -88,7 +88,7 @@ impl End {
             tasks.spawn(serve_tcp(self.host.tcp(local)?.listen(1024)?, name.into()));
             tasks.spawn(serve_udp(self.host.udp(local)?, name.into()));
         }
-        Ok(Server { _tasks: tasks })
+        Ok(Server { tasks })
     }
 
     /// Opens a flow to a [`Server`], and waits for its first answer.
@@ -253,7 +253,14 @@ async fn exchange(socket: &UdpSocket, data: &[u8]) -> Result<Seen> {
 
 /// Stops answering, and closes its connections, when dropped.
 pub struct Server {
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
+}
+
+impl Server {
+    /// Returns once its ports are free, which a drop does not wait for.
+    pub(crate) async fn stop(mut self) {
+        self.tasks.shutdown().await;
+    }
 }
 
 async fn serve_tcp(listener: TcpListener, host: String) {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::Result;
-use aya::util::KernelVersion;
+use aya::{EbpfLoader, util::KernelVersion};
 use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
@@ -77,7 +77,7 @@ struct Settled {
 }
 
 impl Agent {
-    pub(crate) async fn start(client: &Client, settings: Settings) -> Result<Self> {
+    pub(crate) async fn start(client: &Client, settings: Settings, loader: EbpfLoader<'_>) -> Result<Self> {
         let flows = Flows::open()?;
         let front = Front::open(&settings.listeners, &settings.node_name, client, flows.clone())?;
         if settings.remove_startup_taint {
@@ -92,7 +92,7 @@ impl Agent {
         info!(datapath = %choice.datapath, reason = choice.reason, "starting");
         let (mut programs, mut standing_problems) = (None, Vec::new());
         if choice.datapath == Datapath::Ebpf {
-            programs = Some(Programs::load(&settings.ebpf_object()?, settings.max_flows)?);
+            programs = Some(Programs::load(loader, &settings.ebpf_object()?, settings.max_flows)?);
             let capacity = FlowTables::open()?.capacity()?;
             if capacity != settings.max_flows {
                 let message =

@@ -19,12 +19,27 @@ pub(crate) use flow_tables::FlowTables;
 pub(crate) use hooks::Hook;
 pub(crate) use maps::Maps;
 use mooring_ebpf::{LAYOUT, Program, Table};
-use nix::sys::statfs;
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    statfs,
+};
 use strum::VariantArray;
 use sweep::Sweeper;
 
 const BPFFS: &str = "/sys/fs/bpf";
 const PINS: &str = "/sys/fs/bpf/mooring";
+
+/// Call this before any task runs, since for a moment the process can open no file.
+///
+/// That is the only way to keep aya from parsing the kernel's types, which nothing here reads,
+/// and which take more memory than all the rest of the agent.
+pub(crate) fn loader() -> Result<EbpfLoader<'static>> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, 0, hard)?;
+    let loader = EbpfLoader::new();
+    setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
+    Ok(loader)
+}
 
 /// This agent's programs, loaded over the maps that earlier ones left.
 pub(crate) struct Programs {
@@ -34,14 +49,12 @@ pub(crate) struct Programs {
 }
 
 impl Programs {
-    pub(crate) fn load(object: &Path, max_flows: u32) -> Result<Self> {
+    pub(crate) fn load(mut loader: EbpfLoader, object: &Path, max_flows: u32) -> Result<Self> {
         let is_mounted =
             statfs::statfs(BPFFS).is_ok_and(|found| found.filesystem_type() == statfs::BPF_FS_MAGIC);
         ensure!(is_mounted, "{BPFFS} is not a bpffs; mount one there, or set datapath to nftables");
         make_directories()?;
-        let object = EbpfLoader::new()
-            // Nothing here reads kernel types, and parsing them takes tens of megabytes.
-            .btf(None)
+        let object = loader
             .default_map_pin_directory(maps_directory())
             .map_max_entries(Table::Confirmed.into(), max_flows)
             .map_max_entries(Table::Transient.into(), max_flows)

@@ -136,8 +136,10 @@ impl<'a> Contender<'a> {
             true => (&vm, VM_PORT, &client, SocketAddr::new(client.ip, CLIENT_PORT)),
             false => (&client, CLIENT_PORT, &vm, SocketAddr::new(self.public.of(family), VM_PORT)),
         };
-        let _server = callee.serve(&[to.port()])?;
-        caller.call_from(from, Transport::Udp, to).await?.echo(1).await
+        let server = callee.serve(&[to.port()])?;
+        caller.call_from(from, Transport::Udp, to).await?.echo(1).await?;
+        server.stop().await;
+        Ok(())
     }
 }
 
