@@ -31,7 +31,7 @@ const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("packet-bystander", 41, |rounds| Box::pin(packets::bystander(rounds))),
     ("packet-full-node", 41, |rounds| Box::pin(packets::full_node(rounds))),
     ("ebpf-run", 41, |rounds| Box::pin(programs::run(rounds))),
-    ("tcp-stream", 11, |rounds| Box::pin(tcp::stream(rounds))),
+    ("tcp-stream", 41, |rounds| Box::pin(tcp::stream(rounds))),
     ("tcp-crr", 41, |rounds| Box::pin(tcp::connect_request_response(rounds))),
     ("program-4000", 5, |rounds| Box::pin(programming::run(rounds))),
     ("attach-latency", 200, |rounds| Box::pin(attach::latency(rounds))),

@@ -21,7 +21,8 @@ use crate::{Lab, eventually, traffic::ANSWER};
 
 /// The second and third are the baselines.
 const WAYS: &[Way] = &[Way::Ebpf, Way::CozyProxy, Way::ConntrackNat, Way::Nftables, Way::Bare];
-const BYTES_PER_ROUND: &str = "1G";
+/// Short rounds keep the contenders close in time, so that the machine's drift meets them all.
+const BYTES_PER_ROUND: &str = "256M";
 const CONNECTIONS_PER_ROUND: u32 = 500;
 
 pub(super) async fn stream(rounds: usize) -> Result<Vec<Outcome>> {
