@@ -141,6 +141,18 @@ fn a_first_fragment_names_its_address_for_the_whole_datagram() {
 }
 
 #[test]
+fn the_ipv4_identification_is_kept() {
+    each_family(|rig| {
+        rig.give([Holding::whole(1)]);
+        let Cast { public: [public, ..], backend, peers: [peer, _], .. } = rig.cast;
+        if backend.is_ipv4() {
+            let unfragmented = |from| fragments(&Packet::udp((from, 4000), (peer, 53), b"?")).remove(0);
+            assert_eq!(rig.outbound(&unfragmented(backend)), Outcome::shortcut(&unfragmented(public)));
+        }
+    });
+}
+
+#[test]
 fn inside_peers_are_left_to_conntrack() {
     each_family(|rig| {
         rig.give([Holding::whole(1)]);
@@ -209,36 +221,6 @@ fn neither_a_flood_nor_short_connections_evict_an_idle_connection() {
         let reply = |from, port| Packet::tcp((from, 80), (peer, port), ACK);
         assert_eq!(rig.outbound(&reply(backend, 1)), Outcome::shortcut(&reply(called, 1)));
         assert_eq!(rig.outbound(&reply(backend, 2)), Outcome::Dropped(Reason::UnknownFlow));
-    });
-}
-
-#[test]
-fn flows_last_as_long_as_the_rfcs_ask() {
-    each_family(|rig| {
-        let Cast { public: [public, ..], backend, peers: [peer, _], .. } = rig.cast;
-        let (here, there, outer) = ((backend, 4000), (peer, 53), (public, 4000));
-        let udp = (Packet::udp(here, there, b"?"), Packet::udp(there, outer, b"!"));
-        let tcp = |flags| (Packet::tcp(here, there, flags), Packet::tcp(there, outer, ACK));
-        let echo = (Packet::echo(backend, peer, 1, false), Packet::echo(peer, public, 1, true));
-        for ((ask, answer), rounds, seconds) in
-            [(udp, 1, 300), (tcp(SYN), 1, 240), (tcp(ACK), 2, 5 * 86_400), (echo, 1, 60)]
-        {
-            // The margin covers the time that a slow machine takes between two packets.
-            for (idle, passes) in [(seconds - 20, true), (seconds + 2, false)] {
-                rig.reset();
-                rig.give([Holding::closed(1)]);
-                for _ in 0..rounds {
-                    rig.outbound(&ask);
-                    rig.inbound(&answer);
-                }
-                rig.age(idle);
-                assert_eq!(
-                    matches!(rig.inbound(&answer), Outcome::Shortcut(_)),
-                    passes,
-                    "{ask:?} after {idle} s"
-                );
-            }
-        }
     });
 }
 

@@ -3,6 +3,7 @@
 
 mod cases;
 mod hostile;
+mod lifetimes;
 mod model;
 mod rig;
 mod sequences;
