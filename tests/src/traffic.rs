@@ -122,7 +122,7 @@ impl End {
     }
 
     /// Waits until TCP calls no longer get through. One alone could just be slow, so three in a row must fail.
-    pub async fn stops_reaching(&self, to: (IpAddr, u16)) -> Result<()> {
+    pub(crate) async fn stops_reaching(&self, to: (IpAddr, u16)) -> Result<()> {
         crate::eventually(&format!("{to:?} no longer answers"), async || {
             for _ in 0..3 {
                 if let Ok(Ok(flow)) = timeout(SILENCE, self.call(Transport::Tcp, to)).await {
