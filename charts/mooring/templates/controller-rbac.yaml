@@ -20,7 +20,7 @@ metadata:
   labels:
     {{- include "mooring.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [get, create]}
   # To check who asks for its metrics.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

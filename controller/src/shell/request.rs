@@ -95,12 +95,14 @@ pub(super) async fn publish_events(client: Client, mut events: mpsc::Receiver<Ev
         let namespace = Some(event.key.namespace()).filter(|namespace| !namespace.is_empty());
         let api = Api::namespaced(client.clone(), namespace.unwrap_or("default"));
         let (resource, now) = (event.kind.resource(), Some(Time(Timestamp::now())));
+        // Named by its content, so that a restart finds its warnings and writes none again.
+        let name = format!("mooring.{:016x}", fingerprint(&event));
+        let is_warning = event.occasion.is_none();
+        if is_warning && matches!(timeout(TIMEOUT, api.get_metadata(&name)).await, Ok(Ok(_))) {
+            continue;
+        }
         let object = core::Event {
-            // Named by its content, so that a restart does not repeat a warning.
-            metadata: ObjectMeta {
-                name: Some(format!("mooring.{:016x}", fingerprint(&event))),
-                ..ObjectMeta::default()
-            },
+            metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
             involved_object: ObjectReference {
                 api_version: Some(resource.api_version),
                 kind: Some(resource.kind),
@@ -109,7 +111,7 @@ pub(super) async fn publish_events(client: Client, mut events: mpsc::Receiver<Ev
                 uid: Some(event.uid),
                 ..ObjectReference::default()
             },
-            type_: Some(if event.occasion.is_some() { "Normal" } else { "Warning" }.into()),
+            type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
             reason: Some(event.reason.to_string()),
             message: Some(event.message),
             source: Some(EventSource { component: Some(NAME.into()), host: None }),
