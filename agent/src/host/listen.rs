@@ -7,36 +7,39 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use futures::future::OptionFuture;
 use nix::{
     libc::{self, BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_MISC, BPF_RET, BPF_TAX, BPF_W, BPF_X},
-    sys::socket::{LinkAddr, recvfrom},
+    sys::socket::{LinkAddr, SockaddrIn6, SockaddrLike, recvfrom},
 };
-use socket2::{Domain, SockFilter, Socket, Type};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{Host, Proxy};
 
-/// Where the announced address is, in an ARP packet and in a neighbour advertisement.
+/// Offsets in an ARP packet, and in a neighbour advertisement from its ICMPv6 header on.
 const ARP_SENDER: usize = 14;
 const ARP_TARGET: usize = 24;
-const NA_TARGET: usize = 48;
+const NA_TARGET: usize = 8;
+const NA_MAC: usize = 26;
 const KEPT_BYTES: usize = 64;
 
 pub(crate) struct Listener {
     arp: AsyncFd<Socket>,
-    ndp: AsyncFd<Socket>,
+    /// `None` on a kernel without IPv6.
+    ndp: Option<AsyncFd<Socket>>,
 }
 
 pub(crate) struct Announcement {
     proxy: Proxy,
-    mac: Option<[u8; 6]>,
+    mac: [u8; 6],
 }
 
 impl Announcement {
     /// The address, if this is another host announcing it where we answer for it too.
     pub(crate) fn rival_for(&self, host: &Host) -> Option<IpAddr> {
-        let is_rival =
-            host.ours.proxies.contains(&self.proxy) && host.links.values().all(|link| link.mac != self.mac);
+        let is_rival = host.ours.proxies.contains(&self.proxy)
+            && host.links.values().all(|link| link.mac != Some(self.mac));
         is_rival.then_some(self.proxy.address)
     }
 }
@@ -58,39 +61,63 @@ impl Listener {
             verdict(KEPT_BYTES),
             verdict(0),
         ];
-        // ICMPv6, from this link, to a multicast group, of type 136.
+        let in_ip_header = |at: i32| (libc::SKF_NET_OFF + at) as usize;
+        // Of type 136, from this link, to a multicast group.
         let is_advertisement = [
-            load(BPF_B, 6),
-            require(58, 7),
-            load(BPF_B, 7),
-            require(255, 5),
-            load(BPF_B, 24),
-            require(0xff, 3),
-            load(BPF_B, 40),
-            require(136, 1),
+            load(BPF_B, 0),
+            require(136, 5),
+            load(BPF_B, in_ip_header(7)),
+            require(255, 3),
+            load(BPF_B, in_ip_header(24)),
+            require(0xff, 1),
             verdict(KEPT_BYTES),
             verdict(0),
         ];
-        let (arp, ndp) = (open(libc::ETH_P_ARP, &is_gratuitous), open(libc::ETH_P_IPV6, &is_advertisement));
-        arp.and_then(|arp| Ok(Self { arp, ndp: ndp? })).context("cannot listen for announcements")
+        let arp = Protocol::from(i32::from((libc::ETH_P_ARP as u16).to_be()));
+        let arp = open(Domain::PACKET, Type::DGRAM, arp, &is_gratuitous).context("cannot listen for ARP")?;
+        // A packet socket would have the kernel clone every IPv6 packet that the node receives.
+        let ndp = match open(Domain::IPV6, Type::RAW, Protocol::ICMPV6, &is_advertisement) {
+            Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => None,
+            opened => Some(opened.context("cannot listen for neighbour advertisements")?),
+        };
+        Ok(Self { arp, ndp })
     }
 
     pub(crate) async fn next(&self) -> Announcement {
         loop {
             let heard = tokio::select! {
-                heard = receive(&self.arp, |bytes| Some(Ipv4Addr::from(*bytes.get(ARP_SENDER..)?.first_chunk()?).into())) => heard,
-                heard = receive(&self.ndp, |bytes| Some(Ipv6Addr::from(*bytes.get(NA_TARGET..)?.first_chunk::<16>()?).into())) => heard,
+                heard = self.next_arp() => heard,
+                Some(heard) = OptionFuture::from(self.ndp.as_ref().map(next_advertisement)) => heard,
             };
             if let Some(announcement) = heard {
                 return announcement;
             }
         }
     }
+
+    async fn next_arp(&self) -> Option<Announcement> {
+        let (bytes, from) = receive::<LinkAddr>(&self.arp).await?;
+        let address = Ipv4Addr::from(*bytes.get(ARP_SENDER..)?.first_chunk()?).into();
+        let proxy = Proxy { address, interface: from.ifindex().try_into().ok()? };
+        Some(Announcement { proxy, mac: from.addr()? })
+    }
 }
 
-fn open(ether_type: i32, filter: &[SockFilter]) -> io::Result<AsyncFd<Socket>> {
-    let protocol = i32::from((ether_type as u16).to_be());
-    let socket = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), Some(protocol.into()))?;
+/// An agent sends from a link-local address, whose scope is the interface, and names its MAC in the one option.
+async fn next_advertisement(socket: &AsyncFd<Socket>) -> Option<Announcement> {
+    let (bytes, from) = receive::<SockaddrIn6>(socket).await?;
+    let address = Ipv6Addr::from(*bytes.get(NA_TARGET..)?.first_chunk::<16>()?).into();
+    let mac = *bytes.get(NA_MAC..)?.first_chunk()?;
+    Some(Announcement { proxy: Proxy { address, interface: from.scope_id() }, mac })
+}
+
+fn open(
+    domain: Domain,
+    kind: Type,
+    protocol: Protocol,
+    filter: &[SockFilter],
+) -> io::Result<AsyncFd<Socket>> {
+    let socket = Socket::new(domain, kind.nonblocking(), Some(protocol))?;
     socket.attach_filter(filter)?;
     // What came before the filter is not an announcement.
     while recvfrom::<()>(socket.as_raw_fd(), &mut [0; 1]).is_ok() {}
@@ -98,10 +125,9 @@ fn open(ether_type: i32, filter: &[SockFilter]) -> io::Result<AsyncFd<Socket>> {
     Ok(unsafe { AsyncFd::register(socket) }?)
 }
 
-async fn receive(socket: &AsyncFd<Socket>, address: fn(&[u8]) -> Option<IpAddr>) -> Option<Announcement> {
+async fn receive<Sender: SockaddrLike>(socket: &AsyncFd<Socket>) -> Option<(Vec<u8>, Sender)> {
     let mut bytes = [0; KEPT_BYTES];
-    let read = |socket: &Socket| Ok(recvfrom::<LinkAddr>(socket.as_raw_fd(), &mut bytes)?);
+    let read = |socket: &Socket| Ok(recvfrom(socket.as_raw_fd(), &mut bytes)?);
     let (len, from) = socket.async_io(Interest::READABLE, read).await.ok()?;
-    let proxy = Proxy { address: address(&bytes[..len])?, interface: from?.ifindex().try_into().ok()? };
-    Some(Announcement { proxy, mac: from?.addr() })
+    Some((bytes[..len].to_vec(), from?))
 }

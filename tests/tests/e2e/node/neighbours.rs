@@ -13,7 +13,7 @@ use super::{HOOKS, programs};
 use crate::prelude::*;
 
 pub(super) fn cases(datapath: Datapath) -> Vec<Case> {
-    let mut cases = cases![cleanup_restores_the_node, traffic_outlives_the_agent];
+    let mut cases = cases![cleanup_restores_the_node, traffic_outlives_the_agent, the_agent_taps_only_arp];
     if datapath == Datapath::Ebpf {
         cases.extend(cases![programs_before_and_after_ours_see_all_else]);
     }
@@ -72,6 +72,17 @@ async fn programs_before_and_after_ours_see_all_else(stage: &Stage<'_>) -> Resul
         }
         ensure_eq!((before.saw(&packet)?, after.saw(&packet)?), (10 * hooks, 10 * hooks));
     }
+    Ok(())
+}
+
+/// A packet socket costs every packet of its protocol a clone, whatever its filter says.
+async fn the_agent_taps_only_arp(stage: &Stage<'_>) -> Result<()> {
+    stage.start_agent().await?;
+    let _served = stage.vm([whole().primary()]).await?;
+    let sockets = stage.node.exec(&["cat", "/proc/net/packet"])?;
+    let protocols = sockets.lines().skip(1).filter_map(|socket| socket.split_whitespace().nth(3));
+    // The socket that sends has no protocol.
+    ensure_eq!(protocols.collect::<BTreeSet<_>>(), BTreeSet::from(["0000", "0806"]));
     Ok(())
 }
 
