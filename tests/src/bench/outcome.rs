@@ -52,6 +52,11 @@ impl Score {
     fn ratio(self, ours: f64, other: f64) -> f64 {
         if self == Self::Rate { ours / other } else { other / ours }
     }
+
+    /// The rounds in which ours is better. The machine's drift blurs medians, but hardly this.
+    fn leads(self, ours: &[f64], other: &[f64]) -> usize {
+        ours.iter().zip(other).filter(|&(&ours, &other)| self.ratio(ours, other) > 1.0).count()
+    }
 }
 
 fn percentile(samples: &[f64], rank: u8) -> f64 {
@@ -92,7 +97,7 @@ impl Outcome {
         if let Score::Tail(rank) = self.score {
             header.push(format!("{rank}th percentile"));
         }
-        header.push("ratio".into());
+        header.extend(["ratio", "Mooring leads in"].map(String::from));
         if has_floor {
             header.extend(["with floor", "ratio with floor"].map(String::from));
         }
@@ -110,7 +115,8 @@ impl Outcome {
 
     fn row(&self, it: &Measurement, series: &Series, has_floor: bool) -> Vec<String> {
         let (score, net) = (self.score, it.net(&series.samples));
-        let ratio = |ours: &[f64], other: &[f64]| match series.samples == it.ours {
+        let is_ours = series.samples == it.ours;
+        let ratio = |ours: &[f64], other: &[f64]| match is_ours {
             true => String::new(),
             false => format!("{:.2}", score.ratio(score.of(ours), score.of(other))),
         };
@@ -120,6 +126,8 @@ impl Outcome {
             row.push(rounded(score.of(&net)));
         }
         row.push(ratio(&it.net(&it.ours), &net));
+        let (leads, rounds) = (score.leads(&it.ours, &series.samples), it.ours.len());
+        row.push(if is_ours { String::new() } else { format!("{leads} of {rounds}") });
         if has_floor {
             row.extend([rounded(score.of(&series.samples)), ratio(&it.ours, &series.samples)]);
         }
@@ -163,6 +171,12 @@ mod tests {
         let baselines = vec![series(&[4.0]), series(&[8.0])];
         let measurement = Measurement { ours: vec![10.0], baselines, ..Measurement::default() };
         assert_eq!(summary(Score::Rate, vec![measurement]), [10.0, 8.0, 1.25]);
+    }
+
+    #[test]
+    fn a_lead_is_counted_round_by_round() {
+        let (ours, other) = ([1.0, 10.0, 5.0, 9.0], [2.0, 11.0, 5.0, 3.0]);
+        assert_eq!([Score::Cost, Score::Rate].map(|score| score.leads(&ours, &other)), [2, 1]);
     }
 
     #[test]
