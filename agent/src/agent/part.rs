@@ -1,4 +1,4 @@
-//! A pass over just the NATMaps that have changed, which costs the same on a full node as on an empty one.
+//! A pass over just the NATMaps that have changed, which spares the kernel all other work.
 //!
 //! It starts from a kernel that was read and found equal to its plan, and takes the kernel's
 //! acknowledgement of each write in place of another reading. It never removes what addresses
