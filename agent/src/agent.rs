@@ -47,7 +47,7 @@ pub(crate) struct Agent {
 
 impl Agent {
     pub(crate) async fn start(client: &Client, settings: Settings, detector: Detector) -> Result<Self> {
-        let flows = Flows::open()?;
+        let flows = Flows::default();
         let admin = Admin::open(&settings.listeners, &settings.node_name, client, flows.clone())?;
         if settings.remove_startup_taint {
             let node = settings.node_name.clone();
@@ -56,7 +56,7 @@ impl Agent {
         let object = settings.ebpf_object.as_deref();
         let sysctls = settings.sysctls.clone();
         let (kernel, choice) =
-            Linux::open(settings.datapath, object, settings.max_flows, sysctls, flows.clone()).await?;
+            Linux::open(settings.datapath, object, settings.max_flows, sysctls, flows.clone())?;
         info!(datapath = %choice.datapath, reason = choice.reason, "starting");
         let mut standing_problems = Vec::new();
         if choice.datapath == Datapath::Ebpf {

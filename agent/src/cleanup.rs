@@ -48,7 +48,7 @@ async fn cleanup(sysctls: Sysctls) -> Result<()> {
     errors.extend(router.apply(Phase::Prune, &host, &Routing::default()).await);
     errors.pop().map_or(Ok(()), Err)?;
     fastpath::remove()?;
-    netfilter::remove_with_flows().await?;
+    netfilter::remove_with_flows()?;
     router.sysctls.restore()?;
     state_dir::clear()
 }

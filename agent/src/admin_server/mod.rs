@@ -74,7 +74,7 @@ fn answer(page: Page, query: &str, metrics: &Metrics, flows: &Flows) -> Result<R
         Page::Flows => {
             let (addresses, limit) =
                 flows_query(query).map_err(|error| Refusal::BadQuery(format!("{error:#}")))?;
-            Reply::json(&Handle::current().block_on(flows.list(&addresses, limit))?)?
+            Reply::json(&flows.list(&addresses, limit)?)?
         }
     })
 }

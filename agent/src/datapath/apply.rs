@@ -99,10 +99,10 @@ impl<K: Kernel> Dataplane<K> {
     }
 
     /// Moves the node to the nftables datapath, which takes over the open flows with the next plan.
-    pub(crate) async fn leave_ebpf(&mut self, plan: &Plan) -> Result<()> {
+    pub(crate) fn leave_ebpf(&mut self, plan: &Plan) -> Result<()> {
         self.is_known = false;
         self.generation += 1;
-        self.kernel.write(Write::RemoveFastPath(&self.held), plan).await?;
+        self.kernel.write(Write::RemoveFastPath(&self.held), plan)?;
         self.datapath = Datapath::Nftables;
         (self.wanted, self.elements, self.entries, self.adopted) = Default::default();
         Ok(())
@@ -159,44 +159,44 @@ impl<K: Kernel> Dataplane<K> {
     async fn apply_translation(&mut self, plan: &Plan, host: &Host, errors: &mut Vec<Error>) -> Result<()> {
         if !self.works {
             // A migration must find the flows that the kernel translates, even if no write succeeds.
-            self.share_continuing_flows(plan).await;
+            self.share_continuing_flows(plan);
         }
         self.install_rules(plan).await?;
-        self.retire(plan).await?;
+        self.retire(plan)?;
         if self.datapath == Datapath::Ebpf {
-            self.apply_fast_path(plan, host, errors).await?;
+            self.apply_fast_path(plan, host, errors)?;
         }
-        self.apply_elements(plan).await?;
+        self.apply_elements(plan)?;
         self.held = plan.bindings.clone();
-        self.kernel.share_flows(plan.bindings.clone(), plan).await;
+        self.kernel.share_flows(plan.bindings.clone(), plan);
         // Only now, since a packet that neither translates would have its connection reset.
         if plan.takes_over && self.actual.survey.cozy_proxy.is_some() && errors.is_empty() {
-            self.write(Write::RemoveCozyProxy, plan).await?;
+            self.write(Write::RemoveCozyProxy, plan)?;
             self.actual.survey.cozy_proxy = None;
             self.adopted.clear();
         }
         let arrived = select(&plan.bindings, |binding| !self.adopted.contains(&binding.address));
         if !arrived.is_empty() {
-            self.kernel.write(Write::AdoptFlows(&arrived), plan).await?;
+            self.kernel.write(Write::AdoptFlows(&arrived), plan)?;
         }
         self.adopted = plan.bindings.keys().copied().collect();
         Ok(())
     }
 
-    async fn share_continuing_flows(&self, plan: &Plan) {
+    fn share_continuing_flows(&self, plan: &Plan) {
         let continues = |new: &Binding| self.held.get(&new.address).is_some_and(|old| old.continues_as(new));
-        self.kernel.share_flows(select(&plan.bindings, continues).into(), plan).await;
+        self.kernel.share_flows(select(&plan.bindings, continues).into(), plan);
     }
 
     async fn install_rules(&mut self, plan: &Plan) -> Result<()> {
         let ruleset = Ruleset { datapath: self.datapath, routes_by_source: plan.routes_by_source };
         let (script, tables) = (plan::tag(ruleset.batch()).0, &self.actual.tables);
         if tables.is_garbled {
-            self.write(Write::RemoveTables, plan).await?;
+            self.write(Write::RemoveTables, plan)?;
         } else if tables.are_present && self.installed == Some((script, tables.rules_digest)) {
             return Ok(());
         }
-        self.write(Write::Rules(ruleset), plan).await?;
+        self.write(Write::Rules(ruleset), plan)?;
         self.adopted.clear();
         self.is_known = false;
         self.refresh().await?;
@@ -207,7 +207,7 @@ impl<K: Kernel> Dataplane<K> {
 
     /// Ends the flows of each holder that is losing an address. The address stays in nftables,
     /// suspended, until conntrack is clean: an agent killed halfway leaves the next one its work.
-    async fn retire(&mut self, plan: &Plan) -> Result<()> {
+    fn retire(&mut self, plan: &Plan) -> Result<()> {
         let ending =
             [&self.in_netfilter, &self.held].map(|old| unmatched(old, &plan.bindings, Binding::continues_as));
         let ending: BTreeSet<_> = ending.into_iter().flatten().map(|(&address, _)| address).collect();
@@ -216,24 +216,24 @@ impl<K: Kernel> Dataplane<K> {
         }
         ending.iter().for_each(|address| debug!(%address, "withdrawing"));
         Arc::make_mut(&mut self.held).retain(|address, _| !ending.contains(address));
-        self.share_continuing_flows(plan).await;
+        self.share_continuing_flows(plan);
 
         let binds =
             |entry: &Entry| matches!(*entry, Entry::Binding(address, _) if ending.contains(&address.into()));
         let remove = self.entries.pending.remove.extract_if(.., binds).collect();
-        self.write(Write::Entries(&Changes { remove, ..Changes::default() }), plan).await?;
+        self.write(Write::Entries(&Changes { remove, ..Changes::default() }), plan)?;
         let suspension =
             Changes { add: ending.iter().copied().map(Element::suspension).collect(), ..Changes::default() };
-        self.write(Write::Elements(&suspension, &BTreeSet::new()), plan).await?;
+        self.write(Write::Elements(&suspension, &BTreeSet::new()), plan)?;
         suspension.add.into_iter().for_each(|element| self.elements.observe_one(element));
-        self.write(Write::EndFlows(&ending), plan).await
+        self.write(Write::EndFlows(&ending), plan)
     }
 
-    async fn apply_fast_path(&mut self, plan: &Plan, host: &Host, errors: &mut Vec<Error>) -> Result<()> {
+    fn apply_fast_path(&mut self, plan: &Plan, host: &Host, errors: &mut Vec<Error>) -> Result<()> {
         let hooks = Hook::of_plan(plan, host);
         for hook in &hooks - &self.actual.hooks {
             // One interface's failure must not hold up the workloads behind others.
-            match self.write(Write::Attach(hook, host), plan).await {
+            match self.write(Write::Attach(hook, host), plan) {
                 Ok(()) => _ = self.actual.hooks.insert(hook),
                 Err(error) => errors.push(error),
             }
@@ -243,18 +243,18 @@ impl<K: Kernel> Dataplane<K> {
             let new_backends = entries::new_backends(&changes);
             if !new_backends.is_empty() {
                 let newcomers = select(&plan.bindings, |binding| new_backends.contains(&binding.backend));
-                self.write(Write::SpareFlows(&newcomers), plan).await?;
+                self.write(Write::SpareFlows(&newcomers), plan)?;
             }
-            self.write(Write::Entries(&changes), plan).await?;
+            self.write(Write::Entries(&changes), plan)?;
         }
         for hook in &self.actual.hooks - &hooks {
             self.actual.hooks.remove(&hook);
-            errors.extend(self.write(Write::Detach(hook), plan).await.err());
+            errors.extend(self.write(Write::Detach(hook), plan).err());
         }
         Ok(())
     }
 
-    async fn apply_elements(&mut self, plan: &Plan) -> Result<()> {
+    fn apply_elements(&mut self, plan: &Plan) -> Result<()> {
         let changes = mem::take(&mut self.elements.pending);
         // Counts start at zero for each holder.
         let replaced =
@@ -268,14 +268,14 @@ impl<K: Kernel> Dataplane<K> {
         for address in changes.add.iter().filter_map(Element::starts_translation) {
             self.adopted.remove(&address);
         }
-        self.write(Write::Elements(&changes, &stale_counts), plan).await?;
+        self.write(Write::Elements(&changes, &stale_counts), plan)?;
         self.in_netfilter = plan.bindings.clone();
         Ok(())
     }
 
-    async fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
+    fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
         self.generation += 1;
-        self.kernel.write(write, plan).await
+        self.kernel.write(write, plan)
     }
 }
 

@@ -70,7 +70,7 @@ impl Kernel for Fake {
         BTreeMap::new()
     }
 
-    async fn write(&mut self, write: Write<'_>, _: &Plan) -> Result<()> {
+    fn write(&mut self, write: Write<'_>, _: &Plan) -> Result<()> {
         let (name, state) = (<&str>::from(&write), &mut self.state);
         ensure!(self.refuses != Some(name), "refused {name}");
         let mut items = 1;
@@ -117,5 +117,5 @@ impl Kernel for Fake {
         Vec::new()
     }
 
-    async fn share_flows(&self, _: Arc<Bindings>, _: &Plan) {}
+    fn share_flows(&self, _: Arc<Bindings>, _: &Plan) {}
 }

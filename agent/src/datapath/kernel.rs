@@ -64,9 +64,9 @@ pub(crate) trait Kernel {
     async fn probe(&self, plan: &Plan, host: &Host, addresses: &[IpAddr]) -> BTreeMap<IpAddr, String>;
 
     /// `plan` is the one that the write is a step towards.
-    async fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()>;
+    fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()>;
     /// Makes one phase of the way from `host.ours` to `wanted`. Tries all, and returns what failed.
     async fn write_routing(&mut self, phase: Phase, host: &Host, wanted: &Routing) -> Vec<Error>;
     /// Once this returns, flows are listed and taken in from other nodes only for these bindings.
-    async fn share_flows(&self, bindings: Arc<Bindings>, plan: &Plan);
+    fn share_flows(&self, bindings: Arc<Bindings>, plan: &Plan);
 }

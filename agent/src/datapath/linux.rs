@@ -19,7 +19,7 @@ use super::{
     fastpath::{self, Hook, PinnedMaps, Programs},
     flows::{Flows, MAX_LISTED},
     kernel::{Kernel, Reading, Write},
-    netfilter::{self, Monitor, Socket, Survey, Tables, survey},
+    netfilter::{self, Monitor, Socket, Survey, Tables, conntrack::Conntrack, survey},
     routing::{Phase, Router},
 };
 use crate::{
@@ -41,7 +41,7 @@ pub(crate) struct Linux {
 
 impl Linux {
     /// Chooses the datapath, and removes what an earlier agent left of the other.
-    pub(crate) async fn open(
+    pub(crate) fn open(
         preference: Preference,
         ebpf_object: Option<&Path>,
         max_flows: u32,
@@ -67,7 +67,7 @@ impl Linux {
             fastpath::remove()?;
         }
         if earlier.is_some_and(|earlier| earlier.datapath != choice.datapath) {
-            netfilter::remove_with_flows().await?;
+            netfilter::remove_with_flows()?;
         }
         choice.save();
         let router = Router { netlink: Netlink::open()?, sysctls };
@@ -128,7 +128,7 @@ impl Kernel for Linux {
         self.router.probe(plan, host, addresses, self.datapath()).await
     }
 
-    async fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
+    fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
         match (write, &mut self.programs) {
             (Write::Rules(ruleset), _) => netfilter::install(&self.nftables, ruleset),
             (Write::RemoveTables, _) => netfilter::remove(&self.nftables),
@@ -142,19 +142,20 @@ impl Kernel for Linux {
             (Write::Entries(changes), Some(programs)) => programs.maps.apply(changes),
             (Write::Attach(..) | Write::Detach(_) | Write::Entries(_), None) => Ok(()),
             (Write::RemoveFastPath(held), _) => {
-                self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges).await;
-                self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED).await?;
+                self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges);
+                self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED)?;
                 fastpath::remove()?;
                 self.programs = None;
                 Ok(())
             }
             (Write::EndFlows(addresses), programs) => {
                 programs.iter().for_each(|programs| programs.sweeper.sweep_soon());
-                self.flows.end(addresses).await
+                // The fast path's flows have ended with their binding.
+                Conntrack::open()?.forget(|flow| flow.uses_any(addresses))
             }
-            (Write::SpareFlows(newcomers), _) => self.flows.spare(newcomers, plan).await,
+            (Write::SpareFlows(newcomers), _) => self.flows.spare(newcomers, plan),
             (Write::AdoptFlows(arrived), _) => {
-                self.flows.adopt(arrived, plan, self.orphans.clone()).await?;
+                self.flows.adopt(arrived, plan, self.orphans.clone())?;
                 self.orphans = Vec::new();
                 Ok(())
             }
@@ -165,7 +166,7 @@ impl Kernel for Linux {
         self.router.apply(phase, host, wanted).await
     }
 
-    async fn share_flows(&self, bindings: Arc<Bindings>, plan: &Plan) {
-        self.flows.serve(self.datapath(), bindings, &plan.ranges).await;
+    fn share_flows(&self, bindings: Arc<Bindings>, plan: &Plan) {
+        self.flows.serve(self.datapath(), bindings, &plan.ranges);
     }
 }

@@ -249,7 +249,7 @@ impl<K: Kernel> Reconciler<K> {
             return Ok(());
         }
         info!(reason, "changing to the nftables datapath");
-        self.dataplane.leave_ebpf(&self.plan).await?;
+        self.dataplane.leave_ebpf(&self.plan)?;
         self.choice = Choice { datapath: Datapath::Nftables, reason };
         self.choice.save();
         self.dataplane.refresh().await?;

@@ -14,11 +14,9 @@ use mooring_api::{
     inspect::{Flow, FlowState, Opener},
     nat::Datapath,
 };
+use parking_lot::RwLock;
 pub(crate) use share::share;
-use tokio::{
-    sync::{Mutex, RwLock, watch},
-    task::block_in_place,
-};
+use tokio::sync::watch;
 
 use super::{
     fastpath::FlowTables,
@@ -37,12 +35,9 @@ struct Served {
     ranges: Ranges,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Flows {
     served: Arc<RwLock<Served>>,
-    conntrack: Arc<Mutex<Conntrack>>,
-    /// For the reconcile alone, so that it never waits behind a long listing.
-    urgent: Arc<Mutex<Conntrack>>,
     caught_up: watch::Sender<BTreeSet<IpAddr>>,
 }
 
@@ -50,23 +45,14 @@ pub(crate) struct Flows {
 type Tracked = (Flow, Option<Connection>);
 
 impl Flows {
-    pub(crate) fn open() -> Result<Self> {
-        Ok(Self {
-            served: Arc::default(),
-            conntrack: Arc::new(Conntrack::open()?.into()),
-            urgent: Arc::new(Conntrack::open()?.into()),
-            caught_up: Default::default(),
-        })
-    }
-
     /// The served addresses whose flows have been taken in from another node.
     pub(crate) fn caught_up(&self) -> watch::Receiver<BTreeSet<IpAddr>> {
         self.caught_up.subscribe()
     }
 
     /// Once this returns, no flow is resumed for a binding that it leaves out.
-    pub(super) async fn serve(&self, datapath: Datapath, bindings: Arc<Bindings>, ranges: &Ranges) {
-        let mut present = self.served.write().await;
+    pub(super) fn serve(&self, datapath: Datapath, bindings: Arc<Bindings>, ranges: &Ranges) {
+        let mut present = self.served.write();
         *present = Served { datapath: Some(datapath), bindings, ranges: ranges.clone() };
         self.caught_up.send_if_modified(|addresses| {
             addresses.extract_if(.., |address| !present.bindings.contains_key(address)).count() > 0
@@ -74,12 +60,12 @@ impl Flows {
     }
 
     /// The flows of these addresses, or with none of all.
-    pub(crate) async fn list(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Flow>> {
-        Ok(self.held(addresses, limit).await?.into_iter().map(|(flow, _)| flow).collect())
+    pub(crate) fn list(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Flow>> {
+        Ok(self.held(addresses, limit)?.into_iter().map(|(flow, _)| flow).collect())
     }
 
-    async fn held(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Tracked>> {
-        let served = self.served.read().await;
+    fn held(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Tracked>> {
+        let served = self.served.read();
         let is_asked = |binding: &&Binding| addresses.is_empty() || addresses.contains(&binding.address);
         let bindings = served
             .bindings
@@ -90,15 +76,11 @@ impl Flows {
         let uses_ebpf = served.datapath == Some(Datapath::Ebpf);
         drop(served);
 
-        let in_ebpf = if uses_ebpf {
-            block_in_place(|| FlowTables::open()?.list(&bindings, limit))?
-        } else {
-            Vec::new()
-        };
+        let in_ebpf = if uses_ebpf { FlowTables::open()?.list(&bindings, limit)? } else { Vec::new() };
         let mut room = in_ebpf.len()..limit;
         let is_wanted =
             |connection: &Connection| connection.flow(&bindings).is_some() && room.next().is_some();
-        let connections = self.conntrack.lock().await.find(is_wanted).await?;
+        let connections = Conntrack::open()?.find(is_wanted)?;
         let in_conntrack = connections
             .into_iter()
             .filter_map(|connection| Some((connection.flow(&bindings)?, Some(connection))));
@@ -106,14 +88,15 @@ impl Flows {
     }
 
     /// Takes in flows that began elsewhere, so that their packets may pass here too.
-    async fn resume(&self, addresses: &BTreeSet<IpAddr>, theirs: &[Flow]) -> Result<()> {
-        let held = self.held(addresses, MAX_LISTED).await?;
+    fn resume(&self, addresses: &BTreeSet<IpAddr>, theirs: &[Flow]) -> Result<()> {
+        let held = self.held(addresses, MAX_LISTED)?;
         let ours: HashMap<_, _> = held.iter().map(|held| (backend_side(&held.0), held)).collect();
-        let uses_ebpf = self.served.read().await.datapath == Some(Datapath::Ebpf);
+        let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
         let mut tables = uses_ebpf.then(FlowTables::open).transpose()?;
+        let conntrack = Conntrack::open()?;
         for flow in theirs.iter().filter(|flow| addresses.contains(&flow.public.ip())) {
             // Locked for one flow at a time, so that a long list holds up no change of the node.
-            let (conntrack, served) = (self.conntrack.lock().await, self.served.read().await);
+            let served = self.served.read();
             let Some(binding) =
                 served.bindings.get(&flow.public.ip()).filter(|binding| binding.backend == flow.backend.ip())
             else {
@@ -125,7 +108,7 @@ impl Flows {
             };
             match (step(flow, ours), &mut tables, connection) {
                 (Step::Skip, ..) | (Step::Expire, None, None) => {}
-                (Step::Expire, _, Some(connection)) => conntrack.expire(connection, flow.expires_in).await?,
+                (Step::Expire, _, Some(connection)) => conntrack.expire(connection, flow.expires_in)?,
                 (Step::Expire, Some(tables), None) => tables.expire(flow, binding)?,
                 (step, Some(tables), None) if !served.ranges.is_hairpin(flow.peer.ip()) => {
                     if step != Step::Keep {
@@ -133,13 +116,13 @@ impl Flows {
                     }
                 }
                 (Step::Keep | Step::Advance, _, Some(connection)) if connection.is_strict => {
-                    conntrack.loosen(connection).await?
+                    conntrack.loosen(connection)?
                 }
                 (Step::Keep | Step::Advance, ..) => {}
-                (Step::Adopt, ..) => conntrack.resume(flow).await?,
+                (Step::Adopt, ..) => conntrack.resume(flow)?,
             }
         }
-        let served = self.served.read().await;
+        let served = self.served.read();
         let resumed = addresses.iter().filter(|address| served.bindings.contains_key(address));
         self.caught_up
             .send_if_modified(|known| resumed.filter(|&&address| known.insert(address)).count() > 0);

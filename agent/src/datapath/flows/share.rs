@@ -13,7 +13,7 @@ use kube::{Api, Client};
 use mooring_api::{inspect::Flow, limits::ADDRESSES_PER_WORKLOAD, nat::NATNode};
 use tokio::{
     sync::watch::Receiver,
-    task::JoinHandle,
+    task::{JoinHandle, block_in_place},
     time::{sleep, timeout},
 };
 use tracing::warn;
@@ -84,7 +84,7 @@ async fn fetch(
         let body = mooring_daemon::get(*endpoint, fingerprint, &mooring_daemon::own_token()?, &path).await?;
         let listed: Vec<Flow> = serde_json::from_slice(&body)?;
         most = most.max(listed.len());
-        flows.resume(&addresses.iter().copied().collect(), &listed).await?;
+        block_in_place(|| flows.resume(&addresses.iter().copied().collect(), &listed))?;
     }
     Ok(most)
 }

@@ -1,9 +1,6 @@
 //! What becomes of the flows that are open when an address comes or goes.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use mooring_api::{
@@ -12,17 +9,12 @@ use mooring_api::{
 };
 use mooring_ebpf::Direction;
 
-use super::{Connection, FlowTables, Flows};
+use super::{Connection, Conntrack, FlowTables, Flows};
 use crate::plan::{Bindings, Plan};
 
 impl Flows {
-    /// Only conntrack's, since the fast path's end with their binding.
-    pub(in crate::datapath) async fn end(&self, addresses: &BTreeSet<IpAddr>) -> Result<()> {
-        self.urgent.lock().await.forget(|flow| flow.uses_any(addresses)).await
-    }
-
     /// Tells the fast path that the open connections of these bindings' backends are none of ours.
-    pub(in crate::datapath) async fn spare(&self, newcomers: &Bindings, plan: &Plan) -> Result<()> {
+    pub(in crate::datapath) fn spare(&self, newcomers: &Bindings, plan: &Plan) -> Result<()> {
         let workloads: BTreeMap<_, _> = newcomers.values().map(|it| (it.backend, it.workload)).collect();
         let foreign = |connection: &Connection| {
             let ways = [(connection.original, Direction::Out), (connection.reply, Direction::In)];
@@ -32,7 +24,7 @@ impl Flows {
                 .find_map(|(tuple, opener)| Some((*workloads.get(&tuple.source.ip())?, tuple, opener)));
             sent.filter(|(_, tuple, _)| !is_ours && !plan.ranges.is_hairpin(tuple.destination.ip()))
         };
-        let connections = self.urgent.lock().await.find(|connection| foreign(connection).is_some()).await?;
+        let connections = Conntrack::open()?.find(|connection| foreign(connection).is_some())?;
         let mut tables = FlowTables::open()?;
         let mut foreign = connections.iter().filter_map(foreign);
         foreign.try_for_each(|(workload, sent, opener)| tables.note_foreign(workload, sent, opener))
@@ -43,7 +35,7 @@ impl Flows {
     /// Such an entry lasts for as long as packets keep coming. A client that was knocking before
     /// the address arrived has one, and under cozy-proxy every flow has. So has a workload's steady
     /// UDP flow that the CNI masqueraded, which can move to the primary, as a TCP connection cannot.
-    pub(in crate::datapath) async fn adopt(
+    pub(in crate::datapath) fn adopt(
         &self,
         arrived: &Bindings,
         plan: &Plan,
@@ -61,13 +53,13 @@ impl Flows {
         };
         let is_stale =
             |it: &Connection| it.untranslated_flow(arrived).is_some() || masqueraded_for(it).is_some();
-        let mut conntrack = self.urgent.lock().await;
-        let connections = conntrack.find(is_stale).await?;
-        let uses_ebpf = self.served.read().await.datapath == Some(Datapath::Ebpf);
+        let conntrack = Conntrack::open()?;
+        let connections = conntrack.find(is_stale)?;
+        let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
         let mut tables = uses_ebpf.then(FlowTables::open).transpose()?;
         for connection in &connections {
             // Conntrack's first, or a reply on its way would make the eBPF entry again.
-            conntrack.delete(connection).await?;
+            conntrack.delete(connection)?;
             if let Some((tables, workload)) = tables.as_mut().zip(masqueraded_for(connection)) {
                 tables.forget_foreign(workload, connection.original);
             }
@@ -80,6 +72,6 @@ impl Flows {
         } else if orphans.is_empty() {
             return Ok(());
         }
-        self.resume(&arrived.keys().copied().collect(), &orphans).await
+        self.resume(&arrived.keys().copied().collect(), &orphans)
     }
 }

@@ -148,11 +148,11 @@ pub(super) fn remove(socket: &Socket) -> Result<()> {
 }
 
 /// Removes our tables, and the flows that they translated.
-pub(crate) async fn remove_with_flows() -> Result<()> {
+pub(crate) fn remove_with_flows() -> Result<()> {
     let socket = Socket::open()?;
     let addresses = Tables::read(&socket)?.bindings().into_keys().collect();
     remove(&socket)?;
-    Conntrack::open()?.forget(|flow| flow.uses_any(&addresses)).await
+    Conntrack::open()?.forget(|flow| flow.uses_any(&addresses))
 }
 
 fn table_family(family: Family) -> NetfilterProtoFamily {

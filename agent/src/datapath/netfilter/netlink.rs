@@ -1,4 +1,4 @@
-//! Requests to nf_tables over netlink.
+//! Requests to nf_tables and conntrack over netlink.
 //!
 //! The agent never runs `nft`: before 1.1.2 it crashes on any set that a later version has made,
 //! and the sets of a later version would crash the older `nft` of kube-proxy, Calico or the host.
@@ -7,7 +7,8 @@ use std::io::{self, ErrorKind};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterProtoFamily, nftables::NfTablesMessage, none::ControlMessage,
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    nftables::NfTablesMessage, none::ControlMessage,
 };
 use nix::{
     libc,
@@ -37,7 +38,7 @@ pub(crate) struct Socket {
     pub(super) port: u32,
 }
 
-/// A table, chain, rule or list of elements, as the kernel describes it.
+/// A table, chain, rule, list of elements or connection, as the kernel describes it.
 pub(super) struct Object {
     pub(super) family: NetfilterProtoFamily,
     pub(super) bytes: Vec<u8>,
@@ -54,7 +55,7 @@ pub(super) struct Transaction(Vec<u8>);
 
 impl Socket {
     pub(crate) fn open() -> Result<Self> {
-        let mut socket = sys::Socket::new(NETLINK_NETFILTER).context("cannot reach nftables")?;
+        let mut socket = sys::Socket::new(NETLINK_NETFILTER).context("cannot reach netfilter")?;
         let port = socket.bind_auto()?.port_number();
         socket.set_cap_ack(true)?;
         let limit = TimeVal::new(timeout::KERNEL.as_secs().try_into()?, 0);
@@ -66,7 +67,7 @@ impl Socket {
     pub(super) fn dump(&self, family: NetfilterProtoFamily, request: NfTablesMessage) -> Result<Vec<Object>> {
         let request = encode(family, request, NLM_F_DUMP);
         for _ in 0..DUMP_TRIES {
-            match self.try_dump(&request) {
+            match self.try_dump(&request, Some) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
                 listed => return listed.context("cannot list nftables"),
@@ -75,7 +76,12 @@ impl Socket {
         bail!("cannot list nftables: another program changes it without pause")
     }
 
-    fn try_dump(&self, request: &[u8]) -> io::Result<Vec<Object>> {
+    /// Keeps only what `pick` makes of each object, since a listing may be long.
+    pub(super) fn try_dump<T>(
+        &self,
+        request: &[u8],
+        mut pick: impl FnMut(Object) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
         self.socket.send(request, 0)?;
         let (mut objects, mut is_consistent) = (Vec::new(), true);
         loop {
@@ -83,7 +89,7 @@ impl Socket {
             for message in netlink::messages(&datagram) {
                 is_consistent &= message.flags() & NLM_F_DUMP_INTR == 0;
                 if !matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-                    objects.extend(Object::of(&message));
+                    objects.extend(Object::of(&message).and_then(&mut pick));
                     continue;
                 }
                 netlink::outcome(&message)?;
@@ -99,12 +105,12 @@ impl Socket {
         let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
         let [begin, end] = [ControlMessage::BatchBegin, ControlMessage::BatchEnd]
             .map(|control| netlink::encode(NetfilterMessage::new(header.clone(), control).into(), 0));
-        self.send_batch(&[begin, changes, end].concat())
+        Ok(self.send_batch(&[begin, changes, end].concat())?)
     }
 
-    pub(super) fn send_batch(&self, batch: &[u8]) -> Result<()> {
+    pub(super) fn send_batch(&self, batch: &[u8]) -> io::Result<()> {
         let first_refusal = netlink::send_batch(&self.socket, batch)?.into_iter().next();
-        first_refusal.map_or(Ok(()), |(_, error)| Err(error.into()))
+        first_refusal.map_or(Ok(()), |(_, error)| Err(error))
     }
 }
 
@@ -150,15 +156,23 @@ impl<'a> Attributes<'a> {
         Some(str::from_utf8(self.get(kind)?.0).ok()?.trim_end_matches('\0'))
     }
 
+    pub(super) fn bytes<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
+        self.get(kind)?.0.try_into().ok()
+    }
+
     pub(super) fn u32(self, kind: u16) -> Option<u32> {
-        Some(u32::from_be_bytes(self.get(kind)?.0.try_into().ok()?))
+        self.bytes(kind).map(u32::from_be_bytes)
     }
 
     pub(super) fn u64(self, kind: u16) -> Option<u64> {
-        Some(u64::from_be_bytes(self.get(kind)?.0.try_into().ok()?))
+        self.bytes(kind).map(u64::from_be_bytes)
     }
 }
 
-fn encode(family: NetfilterProtoFamily, message: NfTablesMessage, flags: u16) -> Vec<u8> {
+pub(super) fn encode(
+    family: NetfilterProtoFamily,
+    message: impl Into<NetfilterMessageInner>,
+    flags: u16,
+) -> Vec<u8> {
     netlink::encode(NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message).into(), flags)
 }

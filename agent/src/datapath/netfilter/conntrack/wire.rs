@@ -7,14 +7,34 @@ use mooring_ebpf::protocol;
 use netlink_packet_netfilter::conntrack::{
     self as attribute, ConntrackAttribute, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status,
 };
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLA_TYPE_MASK, Nla};
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
 
 use super::{Connection, Tuple};
+use crate::datapath::netfilter::{netlink::Attributes, wire::address};
 
+const ORIGINAL: u16 = 1;
+const REPLY: u16 = 2;
+const STATUS: u16 = 3;
+const PROTOCOL_INFO: u16 = 4;
 const NAT_SOURCE: u16 = 6;
+const TIMEOUT: u16 = 7;
 const NAT_DESTINATION: u16 = 13;
 const ZONE: u16 = 18;
+
+const TUPLE_IP: u16 = 1;
+const TUPLE_TRANSPORT: u16 = 2;
 const TUPLE_ZONE: u16 = 3;
+/// Of IPv4, and of IPv6.
+const SOURCE: [u16; 2] = [1, 3];
+const DESTINATION: [u16; 2] = [2, 4];
+const PROTOCOL: u16 = 1;
+const SOURCE_PORT: u16 = 2;
+const DESTINATION_PORT: u16 = 3;
+
+const TCP_INFO: u16 = 1;
+const TCP_STATE: u16 = 1;
+const ORIGINAL_FLAGS: u16 = 4;
+const REPLY_FLAGS: u16 = 5;
 const TCP_ESTABLISHED: u8 = 3;
 const TCP_TIME_WAIT: u8 = 7;
 const TCP_CLOSE: u8 = 8;
@@ -39,82 +59,50 @@ fn icmp(protocol: u8) -> Option<Icmp> {
     }
 }
 
-pub(super) fn connection(attributes: Vec<ConntrackAttribute>) -> Option<Connection> {
-    let (mut original, mut reply, mut identity) = (None, None, Vec::new());
-    let (mut status, mut expires_in, mut tcp_state, mut is_liberal) = (Status::empty(), 0, None, false);
-    let mut is_zoned = false;
-    for attribute in attributes {
-        match &attribute {
-            ConntrackAttribute::CtaTupleOrig(parts) => {
-                is_zoned |= parts.iter().any(is_zone);
-                original = read_tuple(parts, true);
-                identity.push(attribute);
-            }
-            ConntrackAttribute::CtaTupleReply(parts) => reply = read_tuple(parts, false),
-            ConntrackAttribute::CtaStatus(bits) => status = *bits,
-            ConntrackAttribute::CtaTimeout(seconds) => expires_in = *seconds,
-            ConntrackAttribute::CtaProtoInfo(infos) => {
-                let Some(ProtoInfo::TCP(fields)) = infos.first() else { continue };
-                fields.iter().for_each(|field| match field {
-                    ProtoInfoTCP::State(state) => tcp_state = Some(*state),
-                    ProtoInfoTCP::OriginalFlags(flags) => is_liberal = flags.flags & BE_LIBERAL != 0,
-                    _ => {}
-                });
-            }
-            ConntrackAttribute::Other(other) if other.kind() & NLA_TYPE_MASK == ZONE => {
-                is_zoned = true;
-                identity.push(attribute);
-            }
-            _ => {}
-        }
-    }
+pub(super) fn connection(entry: Attributes) -> Option<Connection> {
+    let (original, zone) = (entry.get(ORIGINAL)?, entry.get(ZONE));
+    let status = Status::from_bits_retain(entry.u32(STATUS)?);
+    let tcp = entry.get(PROTOCOL_INFO).and_then(|info| info.get(TCP_INFO));
+    let tcp_state = tcp.and_then(|tcp| tcp.bytes(TCP_STATE)).map(u8::from_be_bytes);
+    let flags = tcp.and_then(|tcp| tcp.bytes(ORIGINAL_FLAGS));
+    let is_liberal = flags.is_some_and(|[flags, _mask]| flags & BE_LIBERAL != 0);
     let state = match tcp_state {
         Some(TCP_TIME_WAIT | TCP_CLOSE) => FlowState::Closed,
         _ if status.contains(Status::Assured) => FlowState::Established,
         _ if status.contains(Status::SeenReply) => FlowState::Answered,
         _ => FlowState::Opening,
     };
-    let is_strict =
-        tcp_state.is_some_and(|tcp| tcp < TCP_ESTABLISHED || (tcp == TCP_ESTABLISHED && !is_liberal));
-    Some(Connection { original: original?, reply: reply?, state, expires_in, is_strict, is_zoned, identity })
+    let copy = |kind, value: Attributes| ConntrackAttribute::Other(DefaultNla::new(kind, value.0.into()));
+    Some(Connection {
+        original: read_tuple(original, true)?,
+        reply: read_tuple(entry.get(REPLY)?, false)?,
+        state,
+        expires_in: entry.u32(TIMEOUT).unwrap_or(0),
+        is_strict: tcp_state
+            .is_some_and(|tcp| tcp < TCP_ESTABLISHED || (tcp == TCP_ESTABLISHED && !is_liberal)),
+        is_zoned: zone.or(original.get(TUPLE_ZONE)).is_some(),
+        identity: zone
+            .map(|zone| copy(ZONE, zone))
+            .into_iter()
+            .chain([copy(ORIGINAL | NLA_F_NESTED, original)])
+            .collect(),
+    })
 }
 
-fn is_zone(part: &attribute::Tuple) -> bool {
-    part.kind() & NLA_TYPE_MASK == TUPLE_ZONE
-}
-
-fn read_tuple(parts: &[attribute::Tuple], is_original: bool) -> Option<Tuple> {
-    let (mut source, mut destination, mut number, mut source_port, mut destination_port) =
-        (None, None, 0, 0, 0);
-    for part in parts {
-        match part {
-            attribute::Tuple::Ip(fields) => fields.iter().for_each(|field| match field {
-                IPTuple::SourceAddress(address) => source = Some(*address),
-                IPTuple::DestinationAddress(address) => destination = Some(*address),
-                _ => {}
-            }),
-            attribute::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
-                ProtoTuple::Protocol(protocol) => number = u8::from(*protocol),
-                ProtoTuple::SourcePort(port) => source_port = *port,
-                ProtoTuple::DestinationPort(port) => destination_port = *port,
-                ProtoTuple::Other(id)
-                    if icmp(number).is_some_and(|icmp| icmp.id_attribute == id.kind())
-                        && id.value_len() == 2 =>
-                {
-                    let mut bytes = [0; 2];
-                    id.emit_value(&mut bytes);
-                    *(if is_original { &mut source_port } else { &mut destination_port }) =
-                        u16::from_be_bytes(bytes);
-                }
-                _ => {}
-            }),
-            _ => {}
-        }
-    }
+fn read_tuple(tuple: Attributes, is_original: bool) -> Option<Tuple> {
+    let (ip, transport) = (tuple.get(TUPLE_IP)?, tuple.get(TUPLE_TRANSPORT)?);
+    let [protocol] = transport.bytes(PROTOCOL)?;
+    let address = |[v4, v6]: [u16; 2]| address(ip.get(v4).or(ip.get(v6))?.0);
+    let port = |kind| transport.bytes(kind).map_or(0, u16::from_be_bytes);
+    let [source_port, destination_port] = match icmp(protocol) {
+        Some(icmp) if is_original => [port(icmp.id_attribute), 0],
+        Some(icmp) => [0, port(icmp.id_attribute)],
+        None => [port(SOURCE_PORT), port(DESTINATION_PORT)],
+    };
     Some(Tuple {
-        protocol: number,
-        source: (source?, source_port).into(),
-        destination: (destination?, destination_port).into(),
+        protocol,
+        source: (address(SOURCE)?, source_port).into(),
+        destination: (address(DESTINATION)?, destination_port).into(),
     })
 }
 
@@ -145,8 +133,6 @@ pub(super) fn identity(as_sent: Tuple, opened_by: Opener) -> ConntrackAttribute 
 }
 
 pub(super) fn loose_tcp() -> ConntrackAttribute {
-    const ORIGINAL_FLAGS: u16 = 4;
-    const REPLY_FLAGS: u16 = 5;
     // The crate has no constructor for its `TCPFlags`: a byte of flags and one of mask.
     let liberal = |kind| ProtoInfoTCP::Other(DefaultNla::new(kind, vec![BE_LIBERAL, BE_LIBERAL]));
     let fields = vec![ProtoInfoTCP::State(TCP_ESTABLISHED), liberal(ORIGINAL_FLAGS), liberal(REPLY_FLAGS)];
