@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use lab::{
-    Cni, Guest, Lab, PATIENCE, Sink,
+    Cni, Guest, Lab, Sink,
     network::addresses::{CROWD, Dual},
     traffic::{End, Flow, Server, Transport},
 };
@@ -97,8 +97,7 @@ impl<'a> Busy<'a> {
         self.connections.spawn(async move {
             sleep(PAUSE.mul_f64(rand::random())).await;
             loop {
-                // TCP doubles its wait for each lost retry, so a few short stalls in a row make a long one.
-                flow.echo_within(PATIENCE, 64).await?;
+                flow.echo(64).await?;
                 counter.send_modify(|count| *count += 1);
                 sleep(PAUSE).await;
             }

@@ -8,13 +8,8 @@ use k8s_openapi::api::{
     core::v1::Service,
 };
 use kube::{Api, ResourceExt};
-use lab::{Lab, NAMESPACE, PATIENCE, Part, eventually, eventually_within};
-use mooring_api::{
-    address::IPAddress,
-    attachment::{AttachmentPhase, EndpointAttachment},
-    claim::IPAddressClaim,
-    keys,
-};
+use lab::{Lab, NAMESPACE, Part, eventually};
+use mooring_api::{address::IPAddress, claim::IPAddressClaim, keys};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -81,15 +76,6 @@ pub(crate) async fn killing_the_leader_amid_100_attachments_loses_and_duplicates
     lab.stop(&FIRST)?;
     attachments.extend(create(60..100).await?);
 
-    // They advance side by side, so the first may be done no sooner than the last.
-    let api = Api::<EndpointAttachment>::namespaced(lab.admin.client(), NAMESPACE);
-    eventually_within(4 * PATIENCE, "all are Attached", async || {
-        let statuses = api.list(&Default::default()).await?.into_iter().filter_map(|it| it.status);
-        let attached = statuses.filter(|status| status.phase == Some(AttachmentPhase::Attached)).count();
-        ensure!(attached == 100, "{attached} are");
-        Ok(())
-    })
-    .await?;
     let mut shown = BTreeSet::new();
     for attachment in &attachments {
         shown.insert(lab.admin.attached(attachment).await?);
