@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Address, Port};
+use crate::{Address, Port, Slot};
 
 /// A digest that names something, and is the same on every node and after every restart.
 #[repr(transparent)]
@@ -57,7 +57,18 @@ pub struct Binding {
     pub allow_echo: Flag,
     pub limits_sources: Flag,
     pub suspended: Flag,
-    pub padding: [u8; 4],
+    pub slot: Slot,
+    /// Whether another node may hold flows of it that this one has yet to fetch.
+    pub migrating: Flag,
+    pub padding: u8,
+}
+
+impl Binding {
+    /// Stands for the whole filter. Never zero, which is the stamp of a flow that has yet to be filtered.
+    #[inline(always)]
+    pub fn filter_stamp(&self) -> u32 {
+        (self.filter.0 as u32) << 3 | 4 | u32::from(self.whole_ip.0) << 1 | u32::from(self.allow_echo.0)
+    }
 }
 
 /// One pod IP that holds public addresses.
@@ -65,15 +76,28 @@ pub struct Binding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 pub struct Backend {
     pub workload: Tag,
-    /// Where new outbound flows leave from, or [`Address::NONE`].
-    pub primary: Address,
+    /// The primary, where new outbound flows leave from. If there is none, the address that drops count against.
+    pub address: Address,
     pub interface: u32,
     pub pod: u32,
     /// Whether `interface` is a bridge, so that packets arrive on its ports instead.
     pub bridged: Flag,
     /// Whether this backend has no other address, so that any reply must be the primary's.
     pub sole: Flag,
-    pub padding: [u8; 6],
+    pub slot: Slot,
+    pub lacks_primary: Flag,
+    pub padding: [u8; 3],
+}
+
+impl Backend {
+    /// Whether its packets arrive on this interface. On a bridge, any port will do until its veth is known.
+    #[inline(always)]
+    pub fn is_entered_by(&self, interface: u32) -> bool {
+        match self.bridged.is_set() {
+            true => self.pod == 0 || interface == self.pod,
+            false => interface == self.interface,
+        }
+    }
 }
 
 /// A key of the rules trie: a prefix of a filter's ports or of its clients' addresses.

@@ -23,6 +23,8 @@ pub enum Reason {
     Exhausted,
     /// The backend's pod is gone, and its IP may be another's by now.
     PodGone,
+    /// The workload has used up its share of the node's flows or fragments.
+    OverShare,
 }
 
 /// As the workload sees it.

@@ -45,38 +45,42 @@ impl FlowKey {
     pub fn alias(&self, owner: Tag, real_port: Port) -> Self {
         Self { workload: Tag(self.workload.0 ^ owner.0), peer_port: real_port, alias: 1, ..*self }
     }
-
-    /// The key of the flow that this alias leads to.
-    pub fn target(&self, alias: &Flow) -> Self {
-        Self { workload: Tag(self.workload.0 ^ alias.owner.0), peer_port: alias.peer_port, alias: 0, ..*self }
-    }
 }
 
+/// A flow's translation.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
     /// The binding's tag, or [`Tag::FOREIGN`].
     pub owner: Tag,
     pub public: Address,
-    /// An alias has no life of its own and ignores this.
-    pub expires: Seconds,
     /// The peer's real port. In an alias, the port that the backend is shown.
     pub peer_port: Port,
-    pub progress: Progress,
+    pub padding: [u8; 2],
+    /// The [`crate::Binding::filter_stamp`] that the flow last passed, or zero.
+    pub filter_stamp: u32,
 }
 
-/// A flow's connection state.
+impl Flow {
+    #[inline(always)]
+    pub fn new(owner: Tag, public: Address, peer_port: Port) -> Self {
+        Self { owner, public, peer_port, padding: [0; 2], filter_stamp: 0 }
+    }
+}
+
+/// A flow's connection state, in six bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Progress(u16);
+pub struct Progress(pub u8);
 
 impl Progress {
-    const OUTBOUND: u16 = 1;
-    const ANSWERED: u16 = 1 << 1;
-    const CONFIRMED: u16 = 1 << 2;
-    const FIN_IN: u16 = 1 << 3;
-    const FIN_OUT: u16 = 1 << 4;
-    const RESET: u16 = 1 << 5;
+    const OUTBOUND: u8 = 1;
+    const ANSWERED: u8 = 1 << 1;
+    const CONFIRMED: u8 = 1 << 2;
+    const FIN_IN: u8 = 1 << 3;
+    const FIN_OUT: u8 = 1 << 4;
+    const RESET: u8 = 1 << 5;
+    const GRAIN: u32 = 8;
 
     #[inline(always)]
     pub fn opened(direction: Direction) -> Self {
@@ -122,8 +126,8 @@ impl Progress {
         self.has(Self::RESET) || self.has(Self::FIN_IN | Self::FIN_OUT)
     }
 
-    /// Whether the flow is confirmed and still open. Closed connections leave the
-    /// confirmed table at once, or short ones would crowd idle ones out.
+    /// Whether the flow is confirmed and still open. A closed connection loses its
+    /// protection from eviction at once, or short ones would crowd idle ones out.
     #[inline(always)]
     pub fn is_established(self) -> bool {
         self.has(Self::CONFIRMED) && !self.is_closed()
@@ -146,12 +150,12 @@ impl Progress {
             Style::PORTLESS => 10 * 60,
             _ => 60,
         };
-        // The clock is cut to whole seconds, so one more keeps the full time.
-        Seconds(now.0 + idle + 1)
+        // Rounded up, so that a busy flow is written to only once in this many seconds.
+        Seconds((now.0 + idle + 1).next_multiple_of(Self::GRAIN))
     }
 
     #[inline(always)]
-    fn has(self, bits: u16) -> bool {
+    fn has(self, bits: u8) -> bool {
         self.0 & bits == bits
     }
 }

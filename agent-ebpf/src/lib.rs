@@ -2,24 +2,37 @@
 //!
 //! Maps outlive the agent, so a change to any layout needs a new [`LAYOUT`] and a migration.
 
-#![no_std]
+#![cfg_attr(target_arch = "bpf", no_std, feature(core_intrinsics), allow(internal_features))]
 
 mod binding;
 mod counters;
 mod flow;
+mod flow_table;
+mod hints;
+#[cfg(not(target_arch = "bpf"))]
+mod mapped;
+mod shared;
 mod wire;
 
 pub use binding::*;
 pub use counters::*;
 pub use flow::*;
+pub use flow_table::*;
+pub use hints::*;
+#[cfg(not(target_arch = "bpf"))]
+pub use mapped::*;
+pub use shared::*;
 use strum::{EnumString, IntoStaticStr, VariantArray};
 pub use wire::*;
 
 /// Names the directory that holds the pinned maps and links.
-pub const LAYOUT: &str = "v1";
+pub const LAYOUT: &str = "v2";
 
 /// The most addresses that a node's maps can hold.
 pub const MAX_ADDRESSES: u32 = 65_535;
+
+/// How many fragments of one workload may go to the kernel's reassembly, whose memory all share.
+pub const FRAGMENTS_PER_SECOND: u32 = 10_000;
 
 /// Packet marks. Each is set and read within one node, and avoids the bits that Cilium,
 /// kube-proxy and Kube-OVN use. They are even, and a [`Tag::mark`] is odd.
@@ -30,6 +43,17 @@ pub mod mark {
     pub const DNAT: u32 = 0x6d00_0004;
     /// From `backend_ingress` to nftables: the sender only has the IP of a backend whose pod is gone.
     pub const OTHER_POD: u32 = 0x6d00_0006;
+}
+
+/// Conntrack marks, on the flows that nftables translates. It also uses [`mark::OTHER_POD`] as one.
+pub mod ct_mark {
+    /// A peer outside the cluster opened it.
+    pub const INBOUND: u32 = 0x6d00_0008;
+    /// The workload opened it to such a peer.
+    pub const OUTBOUND: u32 = 0x6d00_000a;
+    /// The filter has changed since it opened, and refuses it for this reason.
+    pub const PORT_CLOSED: u32 = 0x6d00_000c;
+    pub const SOURCE_DENIED: u32 = 0x6d00_000e;
 }
 
 /// The programs, by where they attach.
@@ -55,16 +79,20 @@ pub enum Table {
     Inside,
     /// The veths of the backends' pods. The kernel removes each entry with its interface.
     Pods,
-    /// The indexes of the interfaces that face the outside.
+    /// The indexes of the Ethernet interfaces that face the outside.
     Uplinks,
     /// [`Tag`] to each CPU's [`Counters`].
     Counters,
-    /// [`FlowKey`] to [`Flow`], for flows that are open and confirmed.
-    Confirmed,
-    /// The same for all others, so that a flood evicts only its own kind.
-    Transient,
-    /// The fragmented datagrams that are being delivered.
-    Datagrams,
+    /// [`Tag`] to the outbound [`Traffic`] that nftables misses, since it counts an offloaded burst as one packet.
+    Segments,
+    /// The one [`Globals`].
+    Globals,
+    /// The flow table's [`Bucket`]s.
+    Buckets,
+    /// A [`Record`] for each of their ways.
+    Records,
+    /// A [`Share`] for each [`Slot`].
+    Shares,
 }
 
 #[cfg(not(target_arch = "bpf"))]
@@ -76,4 +104,4 @@ macro_rules! map_data {
 }
 
 #[cfg(not(target_arch = "bpf"))]
-map_data!(Address, Backend, Binding, Counters, Flow, FlowKey, Rule, Tag);
+map_data!(Address, Backend, Binding, Counters, FlowKey, Rule, Tag, Traffic);

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -18,8 +17,8 @@ use crate::{
     admin_server::Admin,
     datapath::{
         Linux,
-        fastpath::FlowTables,
-        flows::{self, Flows},
+        fastpath::FlowTable,
+        flows::{self, Fetched, Flows, Losses},
         routing::{Announcement, Announcer},
     },
     desired::{Detector, Listed, NatMaps, Peers, Stage, Store, Watched},
@@ -40,7 +39,8 @@ pub(crate) struct Agent {
     writer: Writer,
     admin: Admin,
     peers: watch::Sender<Peers>,
-    pub(crate) caught_up: watch::Receiver<BTreeSet<IpAddr>>,
+    pub(crate) fetched: watch::Receiver<Fetched>,
+    pub(crate) losses: watch::Receiver<Losses>,
     /// What was found at start-up, and only a restart can change.
     standing_problems: Vec<Problem>,
 }
@@ -48,7 +48,9 @@ pub(crate) struct Agent {
 impl Agent {
     pub(crate) async fn start(client: &Client, settings: Settings, detector: Detector) -> Result<Self> {
         let flows = Flows::default();
-        let admin = Admin::open(&settings.listeners, &settings.node_name, client, flows.clone())?;
+        let losses = flows::keep_fair(flows.clone(), settings.max_flows);
+        let admin =
+            Admin::open(&settings.listeners, &settings.node_name, client, flows.clone(), losses.clone())?;
         if settings.remove_startup_taint {
             let node = settings.node_name.clone();
             tokio::spawn(status::remove_startup_taint(client.clone(), node, admin.health.clone()));
@@ -60,10 +62,11 @@ impl Agent {
         info!(datapath = %choice.datapath, reason = choice.reason, "starting");
         let mut standing_problems = Vec::new();
         if choice.datapath == Datapath::Ebpf {
-            let capacity = FlowTables::open()?.capacity()?;
-            if capacity != settings.max_flows {
+            let table = FlowTable::open()?;
+            if !table.has_size(settings.max_flows) {
+                let capacity = table.max_flows();
                 let message =
-                    format!("the flow tables keep their size of {capacity} until a reboot or a cleanup");
+                    format!("the flow table keeps its size of {capacity} until a reboot or a cleanup");
                 standing_problems.push(Problem::new("FlowTablesNotResized", message));
             }
         }
@@ -80,7 +83,8 @@ impl Agent {
         // The store asks which pods have died before the first reconcile.
         reconciler.read_host().await?;
         let (peers, wanted_peers) = watch::channel(Peers::new());
-        tokio::spawn(flows::share(client.clone(), flows.clone(), wanted_peers));
+        let (has_fetched, fetched) = watch::channel(Fetched::new());
+        tokio::spawn(flows::share(client.clone(), flows, wanted_peers, has_fetched));
         Ok(Self {
             store: Store::open(),
             reconciler,
@@ -88,7 +92,8 @@ impl Agent {
             writer: Writer::start(client, detector),
             admin,
             peers,
-            caught_up: flows.caught_up(),
+            fetched,
+            losses,
             standing_problems,
             settings,
         })
@@ -126,6 +131,7 @@ impl Agent {
             return self.wait_for_config(watched).await;
         };
         self.admin.metrics.set_desired(desired.clone());
+        self.reconciler.over_share.clone_from(&self.losses.borrow().over_share);
         if self.reconciler.reconcile(&desired, |proxy, host| self.announcer.probe(proxy, host)).await? {
             info!(addresses = self.reconciler.plan.bindings.len(), "changed the kernel");
             self.admin.metrics.programming.observe(started.elapsed().as_secs_f64());
@@ -144,8 +150,8 @@ impl Agent {
             watched.maps.iter().filter(|_| !desired.node.recovery.is_frozen()).flat_map(Listed::values);
         // Conditions keep whole seconds.
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
-        let caught_up = self.caught_up.borrow().clone();
-        let outdated = |map| report::outdated(map, plan, &confirmation, &caught_up, now);
+        let fetched = self.fetched.borrow().clone();
+        let outdated = |map| report::outdated(map, plan, &confirmation, &fetched, now);
         // Someone waits for a new NATMap's status, and checking all the others takes milliseconds on a full node.
         let (new, others): (Vec<_>, Vec<_>) =
             maps.partition(|map| map.as_ref().is_ok_and(|map| map.status.is_none()));

@@ -49,7 +49,8 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
                 _ = terminated.recv() => return Ok(()),
                 _ = interrupted.recv() => return Ok(()),
                 changed = watches.changed() => break changed.context("the watches have stopped")?,
-                Ok(()) = agent.caught_up.changed() => break,
+                Ok(()) = agent.fetched.changed() => break,
+                Ok(()) = agent.losses.changed() => break,
                 () = until(reconcile_due) => break,
                 () = agent.reconciler.next_audit() => break,
                 batch = events.next() => for event in batch.context("the netlink socket has closed")? {

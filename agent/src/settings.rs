@@ -15,7 +15,7 @@ pub(crate) struct Settings {
     /// The most addresses that this node serves.
     #[arg(long, default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..=mooring_ebpf::MAX_ADDRESSES.into()))]
     pub(crate) max_addresses: u32,
-    /// The size of each of the two eBPF flow tables.
+    /// How many flows the node's workloads have as their fair shares, together.
     #[arg(long, default_value_t = 262_144, value_parser = clap::value_parser!(u32).range(1024..=1 << 24))]
     pub(crate) max_flows: u32,
     /// Send what leaves from addresses in CIDR through GATEWAY on INTERFACE. May be repeated.

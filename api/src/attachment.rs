@@ -20,6 +20,8 @@ pub const RESOLVED: &str = "Resolved";
 pub const PROVISIONED: &str = "Provisioned";
 /// The type of the condition that says whether new outbound flows leave from this address.
 pub const EGRESS_PRIMARY: &str = "EgressPrimary";
+/// The type of the condition that is there while the workload loses flows for holding more than its share.
+pub const OVER_SHARE: &str = "OverShare";
 /// The port of a Service that has to list one and means none.
 pub const PLACEHOLDER_PORT: u16 = 65535;
 

@@ -96,6 +96,7 @@ pub enum Reason {
     RangeUnknown,
     ClusterRestored,
     StandbyNotProgrammed,
+    OverShare,
     TrafficPolicyNotLocal,
     EgressPrimary,
     Secondary,

@@ -1,6 +1,6 @@
 //! Thousands of mappings whose pods exist only as IPs. No traffic goes to them.
 
-use std::ops::Range;
+use std::{net::IpAddr, ops::Range};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -10,10 +10,15 @@ use kube::{Api, api::PostParams};
 use lab::{
     Guest, Lab, Node, PATIENCE, Part, eventually_within,
     fakes::placement,
-    network::addresses::{BULK, PODS},
+    network::addresses::{BULK, Dual, PODS},
 };
-use mooring_api::nat::NATMap;
+use mooring_api::nat::{Announce, Entry, NATMap};
 use serde_json::Value;
+
+/// The public addresses with this number, and their backends, which lie past the nodes' own pod ranges.
+pub(crate) fn addresses(number: u32) -> [Dual<IpAddr>; 2] {
+    [BULK.host(number), PODS.host(0x8000 + number)]
+}
 
 /// NATMaps like `neighbour`'s, for the IPv4 addresses with these numbers.
 pub(crate) fn natmaps(neighbour: &Guest, numbers: Range<u32>, per_workload: usize) -> Vec<NATMap> {
@@ -21,13 +26,24 @@ pub(crate) fn natmaps(neighbour: &Guest, numbers: Range<u32>, per_workload: usiz
         let mut entries = numbers.iter().map(|&it| placement::secondary(BULK.host(it).v4)).collect_vec();
         entries[0].egress = true;
         let (mut map, name) = (placement::natmap(neighbour, &entries), format!("bulk-{}", numbers[0]));
-        // Past the nodes' own pod ranges.
-        map.spec.backends = vec![PODS.host(0x8000 + numbers[0]).v4];
+        map.spec.backends = vec![addresses(numbers[0])[1].v4];
         (map.spec.workload.uid, map.spec.workload.name) = (name.clone(), name.clone());
         map.metadata.name = Some(name);
         map
     };
     numbers.collect_vec().chunks(per_workload).map(natmap).collect()
+}
+
+/// NATMaps like `neighbour`'s, each with the primaries of both families that have its number. Nobody announces them.
+pub(crate) fn dual_stack_natmaps(neighbour: &Guest, numbers: Range<u32>) -> Vec<NATMap> {
+    let dual_stack = |(number, mut map): (u32, NATMap)| {
+        let [public, backends] = addresses(number);
+        map.spec.addresses =
+            public.both().map(|it| Entry { announce: Announce::None, ..placement::primary(it) }).into();
+        map.spec.backends = backends.both().into();
+        map
+    };
+    numbers.clone().zip(natmaps(neighbour, numbers, 1)).map(dual_stack).collect()
 }
 
 pub(crate) async fn create(lab: &Lab, maps: Vec<NATMap>) -> Result<()> {

@@ -16,7 +16,7 @@ use mooring_api::{
     nat::Entry,
 };
 
-use super::{Measurement, Series};
+use super::{Measurement, Series, limit};
 
 pub(crate) const CLIENT_PORT: u16 = 5000;
 pub(crate) const VM_PORT: u16 = 9;
@@ -32,6 +32,9 @@ pub(crate) enum Way {
     ProgramsOnly,
     #[strum(serialize = "only our rules")]
     RulesOnly,
+    /// Programs that do nothing but rewrite and redirect.
+    #[strum(serialize = "the limit")]
+    Limit,
     #[strum(serialize = "cozy-proxy")]
     CozyProxy,
     #[strum(serialize = "conntrack NAT")]
@@ -59,6 +62,8 @@ pub(crate) struct Contender<'a> {
     pub(crate) vm: Guest,
     /// What the client sees the VM as.
     pub(crate) public: Dual<IpAddr>,
+    /// The programs of [`Way::Limit`], which last as long as this.
+    pub(crate) programs: Option<aya::Ebpf>,
 }
 
 /// Starts a lab with one node for each of `ways`, and hands them to `work`.
@@ -86,7 +91,7 @@ impl<'a> Contender<'a> {
     async fn new(lab: &'a Lab, node: &'a Node, way: Way, offer: Offer) -> Result<Self> {
         let vm = lab.pod(&format!("bench/on-{}", node.name()), node.name(), &[]).await?;
         let public = if way == Way::Bare { vm.addresses } else { PUBLIC.host(node.number.into()) };
-        let contender = Self { way, node, vm, public };
+        let mut contender = Self { way, node, vm, public, programs: None };
         for family in Family::ALL {
             let (public, backend) = (public.of(family), contender.vm.addresses.of(family));
             lab.router().ip(&format!("route add {public} via {}", node.addresses().of(family)))?;
@@ -98,6 +103,7 @@ impl<'a> Contender<'a> {
         }
         match way {
             Way::Bare => drop(node.nft("flush ruleset\n")?),
+            Way::Limit => contender.programs = Some(limit::attach(lab, node, &contender.vm, public)?),
             Way::Ebpf | Way::Nftables => contender.start_agent(lab, offer).await?,
             Way::ProgramsOnly | Way::RulesOnly => {
                 contender.start_agent(lab, offer).await?;

@@ -33,6 +33,11 @@ impl Injector {
         Ok(Self { socket, header: header(&own, &target, family) })
     }
 
+    /// Sends its packets as the payloads of a connected socket.
+    pub(crate) fn of_socket(socket: Socket) -> Self {
+        Self { socket, header: Vec::new() }
+    }
+
     /// Sends `count` frames, going round `packets`, and returns the CPU time that it took.
     pub(crate) fn send(&self, packets: &[Vec<u8>], count: usize) -> Result<Duration> {
         let frames: Vec<_> = packets.iter().map(|packet| [&self.header[..], packet].concat()).collect();

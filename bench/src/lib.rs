@@ -7,6 +7,7 @@ mod bulk;
 mod churn;
 mod contenders;
 mod frames;
+mod limit;
 mod many_attachments;
 mod migration;
 mod outcome;
@@ -18,6 +19,7 @@ mod scale;
 mod stream;
 mod targets;
 mod tcp;
+mod tunnel;
 
 use anyhow::{Result, ensure};
 use futures::future::LocalBoxFuture;
@@ -35,9 +37,11 @@ pub const NEEDS_QEMU: &str = "migration-qemu";
 /// Name, rounds by default, and code.
 const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("packet-whole-ip", 41, |rounds| Box::pin(packets::whole_ip(rounds))),
+    ("packet-many-flows", 41, |rounds| Box::pin(packets::many_flows(rounds))),
     ("packet-new-flows", 41, |rounds| Box::pin(packets::new_flows(rounds))),
     ("packet-stateful", 41, |rounds| Box::pin(packets::stateful(rounds))),
     ("packet-bystander", 41, |rounds| Box::pin(packets::bystander(rounds))),
+    ("packet-nftables", 41, |rounds| Box::pin(packets::nftables(rounds))),
     ("packet-full-node", 41, |rounds| Box::pin(packets::full_node(rounds))),
     ("ebpf-run", 41, |rounds| Box::pin(programs::run(rounds))),
     ("tcp-stream", 41, |rounds| Box::pin(tcp::stream(rounds))),

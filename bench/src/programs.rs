@@ -1,20 +1,17 @@
 //! The eBPF programs by themselves: their size, and their time under `BPF_PROG_RUN`.
 
 use anyhow::{Context, Result, ensure};
-use aya::{
-    maps::{HashMap, Map, MapData},
-    programs::{ProgramInfo, SchedClassifier, TcAttachType, TestRun, TestRunOptions},
-};
+use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, TestRun, TestRunOptions};
 use itertools::{Itertools, iproduct};
 use lab::Node;
 use mooring_api::Family;
-use mooring_ebpf::{Flow, FlowKey, LAYOUT, Program, Table};
+use mooring_ebpf::{LAYOUT, Mapped, Program};
 
 use super::{
     Measurement, Outcome, Score,
     contenders::{Contender, Offer, Way, contest},
     frames,
-    stream::{Direction, Traffic},
+    stream::{Direction, Peers, Traffic},
 };
 
 const HOOKS: [(Program, &str, TcAttachType); 3] = [
@@ -33,7 +30,7 @@ pub(crate) async fn run(rounds: usize) -> Result<Vec<Outcome>> {
             ours.establish(lab, family).await?;
         }
         let times = iproduct!(Family::ALL, [Direction::In, Direction::Out]).map(|(family, direction)| {
-            let traffic = Traffic { family, direction, new_flows: false };
+            let traffic = Traffic { family, direction, peers: Peers::Client };
             let samples = ours.node.run(|| time(ours, traffic, rounds))?;
             anyhow::Ok(Measurement {
                 variant: format!("{family} {direction}"),
@@ -65,7 +62,7 @@ fn time(ours: &Contender, traffic: Traffic, rounds: usize) -> Result<Vec<f64>> {
     let (name, interface, side) = HOOKS[usize::from(traffic.direction == Direction::Out)];
     let program = SchedClassifier::from_program_info(attached(interface, side)?, <&str>::from(name).into())?;
     let link = frames::link(ours.node, interface)?;
-    let [packet, _] = traffic.packet(ours);
+    let [packet, _] = traffic.packet(ours, 0);
     let frame = [frames::header(&link, &link, traffic.family), packet.bytes()].concat();
     let mut context = [0_u32; 48];
     context[INTERFACE] = link.ifindex().try_into()?;
@@ -78,8 +75,9 @@ fn time(ours: &Contender, traffic: Traffic, rounds: usize) -> Result<Vec<f64>> {
     (0..rounds).map(|_| (0..RUNS_PER_ROUND).map(|_| run()).sum()).collect()
 }
 
-pub(crate) fn confirmed_flows(node: &Node) -> Result<usize> {
-    let pin = format!("/sys/fs/bpf/mooring/{LAYOUT}/maps/{}", <&str>::from(Table::Confirmed));
-    let map = node.run(|| Ok(Map::from_map_data(MapData::from_pin(pin)?)?))?;
-    Ok(HashMap::<_, FlowKey, Flow>::try_from(map)?.keys().count())
+/// How many entries the node's flow table has, and how many of them are established.
+pub(crate) fn flow_table_usage(node: &Node) -> Result<(u64, u64)> {
+    let arrays = node.run(|| Ok(Mapped::open(format!("/sys/fs/bpf/mooring/{LAYOUT}/maps").as_ref())?))?;
+    let counts = arrays.shares().map(|(_, share)| (share.held.get(), share.established.get()));
+    Ok(counts.fold((0, 0), |sum, count| (sum.0 + count.0, sum.1 + count.1)))
 }

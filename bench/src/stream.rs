@@ -9,19 +9,21 @@ use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use lab::{
     Lab, Port, Sink,
-    network::addresses::{CLIENT, CROWD},
+    network::addresses::{BULK, CLIENT, CROWD, PODS},
     traffic::packet::Packet,
 };
 use mooring_api::Family;
+use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{
+    bulk,
     contenders::{CLIENT_PORT, Contender, VM_PORT, Way},
     frames::Injector,
 };
 
 const PACKET_BYTES: usize = 64;
 const UDP_HEADER: usize = 8;
-const PACKETS_PER_ROUND: u32 = 20_000;
+pub(crate) const PACKETS_PER_ROUND: u32 = 20_000;
 
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -34,20 +36,39 @@ pub(crate) enum Direction {
 pub(crate) struct Traffic {
     pub(crate) family: Family,
     pub(crate) direction: Direction,
-    /// Whether each packet has a peer of its own, from the crowd, and not the client.
-    pub(crate) new_flows: bool,
+    pub(crate) peers: Peers,
 }
 
+/// Whose packets they are.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Peers {
+    /// The client's, in one flow.
+    Client,
+    /// The crowd's, each in a flow of its own.
+    New,
+    /// The crowd's, in [`MANY_FLOWS`] flows that are spread over [`MANY_VMS`] VMs.
+    Many,
+}
+
+pub(crate) const MANY_FLOWS: u32 = 50_000;
+pub(crate) const MANY_VMS: u32 = 100;
+
 impl Traffic {
-    /// The packet before and after the node has translated it. For new flows, the peer is all zeroes.
-    pub(crate) fn packet(self, contender: &Contender) -> [Packet; 2] {
-        let Self { family, direction, new_flows } = self;
+    /// The packet before and after the node has translated it. A peer of the crowd is all zeroes.
+    /// `vm` counts only where there are many.
+    pub(crate) fn packet(self, contender: &Contender, vm: u32) -> [Packet; 2] {
+        let Self { family, direction, peers } = self;
         let data = vec![0; PACKET_BYTES - UDP_HEADER - if family == Family::IPv4 { 20 } else { 40 }];
-        let peer = match new_flows {
-            true => SocketAddr::new(CROWD.of(family).network(), 0),
-            false => SocketAddr::new(CLIENT.of(family), CLIENT_PORT),
+        let peer = match peers {
+            Peers::New | Peers::Many => SocketAddr::new(CROWD.of(family).network(), 0),
+            Peers::Client => SocketAddr::new(CLIENT.of(family), CLIENT_PORT),
         };
-        let [public, backend] = [contender.public, contender.vm.addresses].map(|it| (it.of(family), VM_PORT));
+        let own = if peers == Peers::Many {
+            bulk::addresses(vm)
+        } else {
+            [contender.public, contender.vm.addresses]
+        };
+        let [public, backend] = own.map(|it| (it.of(family), VM_PORT));
         match direction {
             Direction::In => [public, backend].map(|to| Packet::udp(peer, to, &data)),
             Direction::Out => [backend, public].map(|from| Packet::udp(from, peer, &data)),
@@ -78,9 +99,10 @@ impl Traffic {
 
     /// An nftables expression for this packet, from or to any of its peers.
     fn matching(self, packet: &Packet) -> String {
-        let range = |address: IpAddr| match CROWD.of(self.family) {
-            crowd if crowd.contains(&address) => crowd,
-            _ => IpNet::from(address),
+        let ranges = if self.peers == Peers::Many { &[CROWD, BULK, PODS][..] } else { &[CROWD] };
+        let range = |address: IpAddr| {
+            let mut ranges = ranges.iter().map(|range| range.of(self.family));
+            ranges.find(|range| range.contains(&address)).unwrap_or(IpNet::from(address))
         };
         let ip = if self.family == Family::IPv4 { "ip" } else { "ip6" };
         format!(
@@ -95,7 +117,10 @@ pub(crate) struct Stream<'a> {
     contender: &'a Contender<'a>,
     traffic: Traffic,
     injector: Injector,
-    packet: Vec<u8>,
+    /// One for each VM.
+    packets: Vec<Vec<u8>>,
+    /// The order in which many flows take turns.
+    order: Vec<u32>,
     sink: Sink,
     sent: u32,
 }
@@ -108,21 +133,25 @@ impl<'a> Stream<'a> {
         let overlay = ("ovn0", Port { host: contender.vm.port.host.clone(), name: name.into() });
         let [(entry, source), (_, exit)] =
             if traffic.direction == Direction::In { [uplink, overlay] } else { [overlay, uplink] };
-        let [sent, translated] = traffic.packet(contender);
+        let [sent, translated] = traffic.packet(contender, 0);
         let sink = match is_floor {
             true => contender.node.sink(entry, &traffic.matching(&sent))?,
             false => exit.host.sink(&exit.name, &traffic.matching(&translated))?,
         };
         let injector = Injector::new(&source, contender.node, entry, traffic.family)?;
-        Ok(Self { contender, traffic, injector, packet: sent.bytes(), sink, sent: 0 })
+        let vms = if traffic.peers == Peers::Many { MANY_VMS } else { 1 };
+        let packets = (0..vms).map(|vm| traffic.packet(contender, vm)[0].bytes()).collect();
+        let mut order: Vec<_> = (0..MANY_FLOWS).collect();
+        order.shuffle(&mut StdRng::seed_from_u64(1));
+        Ok(Self { contender, traffic, injector, packets, order, sink, sent: 0 })
     }
 
     /// Nanoseconds for each packet of one round.
     pub(crate) fn cost(&mut self) -> Result<f64> {
         let mut first = self.sent;
-        if self.traffic.new_flows {
-            // An empty table is conntrack's best case. The eBPF tables are left to fill and evict.
-            if !matches!(self.contender.way, Way::Ebpf | Way::Bare) {
+        if self.traffic.peers == Peers::New {
+            // An empty table is conntrack's best case. The eBPF table is kept full.
+            if !matches!(self.contender.way, Way::Ebpf | Way::Limit | Way::Bare) {
                 self.contender.node.exec(&["conntrack", "--flush"])?;
             }
             // Otherwise these would be the answers to the inbound flows.
@@ -134,9 +163,12 @@ impl<'a> Stream<'a> {
     /// Sends one packet for each of these flows, and returns the nanoseconds for each.
     pub(crate) fn send(&mut self, flows: Range<u32>) -> Result<f64> {
         let count = flows.len();
-        let packets: Vec<_> = match self.traffic.new_flows {
-            true => flows.map(|number| self.traffic.of_flow(&self.packet, number)).collect(),
-            false => vec![self.packet.clone()],
+        let of_flow =
+            |number: u32| self.traffic.of_flow(&self.packets[number as usize % self.packets.len()], number);
+        let packets: Vec<_> = match self.traffic.peers {
+            Peers::Client => self.packets.clone(),
+            Peers::New => flows.map(of_flow).collect(),
+            Peers::Many => flows.map(|turn| of_flow(self.order[(turn % MANY_FLOWS) as usize])).collect(),
         };
         self.sent += count as u32;
         Ok(self.injector.send(&packets, count)?.as_nanos() as f64 / count as f64)

@@ -36,6 +36,17 @@ pub(crate) struct Busy<'a> {
 impl<'a> Busy<'a> {
     /// Starts the VM `NAMESPACE/vm` on `node-1`, with no connections yet.
     pub(crate) async fn start(lab: &'a Lab, namespace: &str, class: &str) -> Result<Self> {
+        // Kube-OVN sends the guest's packets out by a migration's target before any agent can know of it.
+        Self::start_with(lab, namespace, class, lab.cni() == Cni::Ovn).await
+    }
+
+    /// With `meets_unready_node`, packets may leave as they are, with the pod's IP.
+    pub(crate) async fn start_with(
+        lab: &'a Lab,
+        namespace: &str,
+        class: &str,
+        meets_unready_node: bool,
+    ) -> Result<Self> {
         static OUTSIDERS: AtomicU32 = AtomicU32::new(1);
         let outsider = CROWD.host(OUTSIDERS.fetch_add(1, Ordering::Relaxed));
         let vm = lab.vm(&format!("{namespace}/vm"), "node-1").await?;
@@ -56,13 +67,9 @@ impl<'a> Busy<'a> {
             servers.push(lab.client().at(ip).serve(&[UNLISTED])?);
         }
         let Dual { v4, v6 } = outsider;
-        // Kube-OVN sends the guest's packets out by a migration's target before any agent can know of
-        // it. Those leave as they are, with the pod's IP.
-        let [not_own, not_own6] = match lab.cni() {
-            Cni::Ovn => {
-                [format!("ip saddr != {}", vm.addresses.v4), format!("ip6 saddr != {}", vm.addresses.v6)]
-            }
-            _ => Default::default(),
+        let [not_own, not_own6] = match meets_unready_node {
+            true => [format!("ip saddr != {}", vm.addresses.v4), format!("ip6 saddr != {}", vm.addresses.v6)],
+            false => Default::default(),
         };
         let wrong = [
             format!("ip daddr {v4} tcp sport {LISTED} ip saddr != {secondary} {not_own}"),
@@ -87,6 +94,14 @@ impl<'a> Busy<'a> {
                 let family = Family::of(primary);
                 self.keep(call(&self.vm.end(family), (self.outsider.of(family), UNLISTED), primary).await?);
             }
+        }
+        Ok(())
+    }
+
+    /// Opens connections to each address from inside the cluster.
+    pub(crate) async fn connect_from(&mut self, caller: impl Fn(Family) -> End) -> Result<()> {
+        for address in self.addresses {
+            self.keep(caller(Family::of(address)).call(Transport::Tcp, (address, LISTED)).await?);
         }
         Ok(())
     }

@@ -110,12 +110,14 @@ fn moves(venue: &Arc<Venue>) -> Vec<Trial> {
         venue.shared(migrations::one_migration_may_follow_hard_on_another),
         venue.shared(migrations::roles_ignore_whether_both_pods_are_ready_or_neither),
         venue.shared(migrations::connections_open_and_last_while_egress_has_moved_early),
+        venue.shared(migrations::callers_on_both_nodes_keep_their_connections),
         venue.shared(migrations::the_addresses_follow_a_changed_pod_ip),
     ]
 }
 
 fn outages(venue: &Arc<Venue>) -> Vec<Trial> {
     vec![
+        venue.alone(migrations::connections_outlast_an_agent_or_the_controller_that_is_down),
         venue.alone(outages::a_pod_that_reuses_a_backends_ip_gets_none_of_its_traffic),
         venue.alone(outages::a_pod_that_gets_a_backends_ip_after_a_reboot_gets_none_of_its_traffic),
         venue.alone(outages::traffic_outlives_everything_and_nothing_is_reprogrammed_afterwards),

@@ -1,12 +1,15 @@
 //! Live migration, and each way in which it departs from the plain order.
 
-use anyhow::{Result, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Event;
 use lab::{Lab, Migration, PATIENCE, Part, PodIp, ROUTED_CLASS, eventually};
 use mooring_api::{
     Family,
     nat::Role::{Active, Draining, Standby},
 };
+use tokio::time::sleep;
 
 use crate::{
     SHARED,
@@ -180,4 +183,40 @@ pub(crate) async fn a_target_that_stays_unprogrammed_raises_an_event(lab: &Lab) 
     lab.start(&Part::agent("node-9")).await?;
     migration.target_programmed(PATIENCE).await?;
     migration.abort().await.map(drop)
+}
+
+/// Each part in turn is down from before the target pod is made until a second after the source pod has ended.
+pub(crate) async fn connections_outlast_an_agent_or_the_controller_that_is_down(lab: &Lab) -> Result<()> {
+    let mut busy = Busy::start_with(lab, "unattended", "public", true).await?;
+    busy.connect(1).await?;
+    let [first, second] = [SHARED[0], SHARED[1]];
+    for (part, to) in
+        [(Part::agent(second), second), (Part::agent(second), first), (Part::Controller, second)]
+    {
+        lab.stop(&part)?;
+        let mut migration = lab.begin_migration(busy.vm.name(), to, PodIp::Kept).await?;
+        migration.cut_over().await?;
+        busy.vm = migration.finish().await?;
+        sleep(Duration::from_secs(1)).await;
+        lab.start(&part).await?;
+        busy.settles().await.with_context(|| format!("migrating to {to} while {part} was down"))?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn callers_on_both_nodes_keep_their_connections(lab: &Lab) -> Result<()> {
+    let mut busy = busy(lab, "called").await?;
+    for node in &SHARED[..2] {
+        let (host, pod) = (lab.node(node)?, lab.pod(&format!("callers/pod-on-{node}"), node, &[]).await?);
+        let vm = lab.vm(&format!("callers-on-{node}/vm"), node).await?;
+        attach_both(lab, &vm).await?;
+        busy.connect_from(|family| host.at(host.addresses().of(family))).await?;
+        busy.connect_from(|family| pod.end(family)).await?;
+        busy.connect_from(|family| vm.end(family)).await?;
+    }
+    for node in [SHARED[1], SHARED[0]] {
+        migrate(lab, &mut busy, node).await?;
+        busy.settles().await.with_context(|| format!("after migrating to {node}"))?;
+    }
+    Ok(())
 }

@@ -254,7 +254,8 @@ fn neither_a_flood_nor_short_connections_evict_an_idle_connection() {
         let Cast { public: [_, called, _], backend, peers: [peer, _], .. } = rig.cast;
         exchange(rig, 1, &[SYN, SYN | ACK, ACK]);
         exchange(rig, 2, &[SYN]);
-        for port in (1024..).take(2 * FLOWS as usize) {
+        rig.age(10);
+        for port in (1024..).take(3 * FLOWS as usize) {
             exchange(rig, port, &[SYN, SYN | ACK, FIN | ACK, FIN | ACK]);
         }
         let reply = |from, port| Packet::tcp((from, 80), (peer, port), ACK);

@@ -10,8 +10,8 @@ use crate::{
 
 /// Checks that after `history`, a closed filter passes `answer` for so many seconds and no longer.
 fn lasts(rig: &mut Rig, seconds: u32, answer: &Packet, history: impl Fn(&mut Rig)) {
-    // The margin covers the time that a slow machine takes between two packets.
-    for (idle, passes) in [(seconds - 20, true), (seconds + 2, false)] {
+    // The margin covers the time that a slow machine takes between two packets, and the expiry's rounding.
+    for (idle, passes) in [(seconds - 20, true), (seconds + 10, false)] {
         rig.reset();
         rig.give([Holding::closed(1)]);
         history(rig);
@@ -84,12 +84,11 @@ fn packets_each_way_refresh_a_flow_and_errors_neither_refresh_nor_end_it() {
 #[test]
 fn a_refused_packet_refreshes_nothing() {
     each_family(|rig| {
-        let Cast { public: [public, ..], peers: [peer, _], .. } = rig.cast;
+        let Cast { public: [public, ..], backend, peers: [peer, _], .. } = rig.cast;
         let call = |flags| Packet::tcp((peer, 4000), (public, 80), flags);
         lasts(rig, 120, &call(ACK), |rig| {
-            rig.give([Holding::whole(1)]);
-            rig.inbound(&call(SYN));
-            rig.give([Holding::closed(1)]);
+            rig.outbound(&Packet::tcp((backend, 80), (peer, 4000), SYN));
+            rig.inbound(&call(RST));
             rig.age(120);
             assert_eq!(rig.inbound(&call(SYN)), Outcome::Dropped(Reason::PortClosed));
         });

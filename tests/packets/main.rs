@@ -3,9 +3,12 @@
 
 mod cases;
 mod hostile;
+mod layouts;
 mod lifetimes;
 mod model;
+mod races;
 mod rig;
 mod sequences;
+mod shares;
 mod stack;
 mod test_run;

@@ -169,6 +169,12 @@ impl Model {
         if holding.whole || is_listed { Ok(()) } else { Err(Reason::PortClosed) }
     }
 
+    /// A connection that the peer opened lasts only while the filter would allow it.
+    fn allow_open(&self, index: usize) -> Result<(), Reason> {
+        let Connection { outer, history, .. } = &self.connections[index];
+        if history[0].0 == Direction::In { self.allow(*outer) } else { Ok(()) }
+    }
+
     /// Whether packets to this address are none of ours.
     fn ignores(&self, address: IpAddr) -> bool {
         self.holder(address).is_none() && (address != self.backend || self.holdings.is_empty())
@@ -184,6 +190,7 @@ impl Model {
             return Err(Reason::Suspended);
         }
         if let Some(index) = self.by_outer(outer) {
+            self.allow_open(index)?;
             let known = &self.connections[index];
             if opens(flags) && !(known.is_opening() && known.history[0].0 == Direction::Out) {
                 self.allow(outer)?;
@@ -229,18 +236,19 @@ impl Model {
         if let Some(index) = self.by_inner(inner) {
             let known = &self.connections[index];
             if self.is_current(known) && (!opens(flags) || known.is_opening()) {
+                let fate = self.leave_by(index)?;
                 self.connections[index].note(Direction::Out, flags);
-                return self.leave_by(index);
+                return Ok(fate);
             }
             if !may_open {
-                return self.unattributed(inner);
+                return Err(Reason::UnknownFlow);
             }
             self.connections.remove(index);
         }
-        let Some(primary) = self.primary else { return Ok((inner, None)) };
-        if !may_open && self.holdings.len() > 1 {
+        if !may_open && (self.holdings.len() > 1 || self.primary.is_none()) {
             return Err(Reason::UnknownFlow);
         }
+        let Some(primary) = self.primary else { return Ok((inner, None)) };
         if self.is_suspended(primary) {
             return Err(Reason::Suspended);
         }
@@ -260,7 +268,7 @@ impl Model {
         match (self.by_outer(outer), self.holder(outer.local.0)) {
             _ if self.ignores(outer.local.0) => Ok((outer, None)),
             _ if self.is_suspended(outer.local.0) => Err(Reason::Suspended),
-            (Some(index), holder) => Ok((self.connections[index].inner, holder)),
+            (Some(index), holder) => self.allow_open(index).map(|()| (self.connections[index].inner, holder)),
             (None, Some(_)) => Err(Reason::UnknownFlow),
             (None, None) => Ok((outer, None)),
         }
@@ -269,20 +277,17 @@ impl Model {
     /// An error from the workload's side, about a packet that arrived with these ends.
     pub(crate) fn outbound_error(&self, inner: Ends) -> Fate {
         match self.by_inner(inner) {
-            Some(index) if !self.holdings.is_empty() && self.is_current(&self.connections[index]) => {
-                self.leave_by(index)
-            }
-            _ => self.unattributed(inner),
+            _ if self.holdings.is_empty() => Ok((inner, None)),
+            Some(index) if self.is_current(&self.connections[index]) => self.leave_by(index),
+            _ => Err(Reason::UnknownFlow),
         }
     }
 
     fn leave_by(&self, index: usize) -> Fate {
         let Connection { outer, holder, .. } = self.connections[index];
-        if self.is_suspended(outer.local.0) { Err(Reason::Suspended) } else { Ok((outer, holder)) }
-    }
-
-    /// With no primary, what leaves is the CNI's business.
-    fn unattributed(&self, inner: Ends) -> Fate {
-        if self.primary.is_some() { Err(Reason::UnknownFlow) } else { Ok((inner, None)) }
+        if self.is_suspended(outer.local.0) {
+            return Err(Reason::Suspended);
+        }
+        self.allow_open(index).map(|()| (outer, holder))
     }
 }

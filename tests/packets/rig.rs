@@ -11,9 +11,7 @@ use std::{
 
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{
-        DevMapHash, HashMap, LpmTrie, Map, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key,
-    },
+    maps::{DevMapHash, HashMap, LpmTrie, Map, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key},
     programs::SchedClassifier,
 };
 use bytemuck::Zeroable;
@@ -21,7 +19,9 @@ use lab::traffic::packet::{Packet, SCTP};
 use mooring_ebpf::*;
 use nix::{
     mount::{MsFlags, mount},
-    sched::{CloneFlags, setns, unshare},
+    sched::{CloneFlags, CpuSet, sched_getcpu, sched_setaffinity, setns, unshare},
+    time::ClockId,
+    unistd::Pid,
 };
 use proptest::test_runner::{Config, RngSeed};
 use strum::VariantArray;
@@ -33,7 +33,8 @@ const BACKENDS: u32 = 30;
 const POD: u32 = 40;
 pub(crate) const BACKEND_MTU: usize = 1400;
 pub(crate) const FLOWS: u32 = 2048;
-const WORKLOAD: Tag = Tag(7);
+pub(crate) const OWN: Workload = Workload { tag: Tag(7), slot: Slot(3) };
+pub(crate) const NEIGHBOUR: Workload = Workload { tag: Tag(8), slot: Slot(u16::MAX) };
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
 const NETWORK: &str = "
@@ -44,11 +45,19 @@ const NETWORK: &str = "
     ip route add default dev wan; ip -6 route add default dev wan
     ip route add 10.244.0.0/16 dev back; ip route add fd00::/16 dev back";
 
+#[derive(Clone, Copy)]
+pub(crate) struct Workload {
+    tag: Tag,
+    pub(crate) slot: Slot,
+}
+
 /// The addresses of one family.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cast {
     pub(crate) public: [IpAddr; 3],
     pub(crate) backend: IpAddr,
+    /// The backend of another workload.
+    pub(crate) neighbour: IpAddr,
     pub(crate) peers: [IpAddr; 2],
     pub(crate) router: IpAddr,
     /// Another pod, or a router of the pod network.
@@ -57,9 +66,10 @@ pub(crate) struct Cast {
 
 impl Cast {
     pub(crate) fn both() -> [Self; 2] {
-        let cast = |texts: [&str; 8]| {
-            let [a, b, c, backend, p, q, router, insider] = texts.map(|text| text.parse().unwrap());
-            Self { public: [a, b, c], backend, peers: [p, q], router, insider }
+        let cast = |texts: [&str; 9]| {
+            let [a, b, c, backend, neighbour, p, q, router, insider] =
+                texts.map(|text| text.parse().unwrap());
+            Self { public: [a, b, c], backend, neighbour, peers: [p, q], router, insider }
         };
         [
             cast([
@@ -67,6 +77,7 @@ impl Cast {
                 "203.0.113.2",
                 "203.0.113.255",
                 "10.244.0.5",
+                "10.244.0.6",
                 "192.0.2.10",
                 "192.0.2.11",
                 "198.51.100.1",
@@ -77,6 +88,7 @@ impl Cast {
                 "2001:db8:1::2",
                 "2001:db8:1::ffff:ffff",
                 "fd00::5",
+                "fd00::6",
                 "2001:db8:c::10",
                 "2001:db8:c::11",
                 "2001:db8:a::1",
@@ -140,6 +152,7 @@ impl Outcome {
 
 pub(crate) struct Rig {
     object: Ebpf,
+    pub(crate) arrays: Mapped,
     pub(crate) cast: Cast,
     filters: u64,
     /// The tags that have counters. Walking that map's empty buckets would take most of the tests' time.
@@ -168,6 +181,8 @@ pub(crate) fn each_family(test: impl Fn(&mut Rig) + Sync) {
     let (namespace, rig) = &*RIG;
     on_own_thread(|| {
         setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+        // The stack sends a datagram's fragments on one CPU, and the programs rely on that.
+        stay_on(sched_getcpu().unwrap());
         // A failed test leaves nothing that `reset` does not clear.
         let mut rig = rig.lock().unwrap_or_else(PoisonError::into_inner);
         for cast in Cast::both() {
@@ -182,6 +197,16 @@ pub(crate) fn each_family(test: impl Fn(&mut Rig) + Sync) {
     });
 }
 
+pub(crate) fn stay_on(cpu: usize) {
+    let mut only = CpuSet::new();
+    only.set(cpu).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &only).unwrap();
+}
+
+pub(crate) fn now() -> Seconds {
+    Seconds(ClockId::CLOCK_MONOTONIC_COARSE.now().unwrap().tv_sec() as u32)
+}
+
 /// So that no thread of the test runner changes its namespaces.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join())
@@ -194,25 +219,38 @@ pub(crate) fn sh(script: &str) {
 
 impl Rig {
     fn load() -> Self {
-        let mut object = EbpfLoader::new()
+        let mut loader = EbpfLoader::new();
+        // Emptying a map walks all its buckets.
+        let small = [(Table::Bindings, 8), (Table::Backends, 8)];
+        for (table, size) in Table::sizes(FLOWS).into_iter().chain(small) {
+            loader.map_max_entries(table.into(), size);
+        }
+        let mut object = loader
             .btf(None)
-            .map_max_entries(Table::Confirmed.into(), FLOWS)
-            .map_max_entries(Table::Transient.into(), FLOWS)
-            // Emptying a map walks all its buckets.
-            .map_max_entries(Table::Bindings.into(), 8)
-            .map_max_entries(Table::Backends.into(), 8)
             .load_file(lab::paths::ebpf_object())
             .expect("`cargo xtask build` makes the object");
+        let arrays = Mapped::open("/sys/fs/bpf".as_ref()).unwrap();
+        arrays.set_up([1, 2, 3, 4, 5, 6, 7, 8].map(|word: u32| word.wrapping_mul(0x9e37_79b9)));
         for (_, program) in object.programs_mut() {
             <&mut SchedClassifier>::try_from(program).unwrap().load().unwrap();
         }
-        let mut rig =
-            Self { object, cast: Cast::both()[0], filters: 0, counted: BTreeSet::new(), segment_size: 0 };
+        let mut rig = Self {
+            object,
+            arrays,
+            cast: Cast::both()[0],
+            filters: 0,
+            counted: BTreeSet::new(),
+            segment_size: 0,
+        };
         rig.map::<HashMap<_, u32, u8>>(Table::Uplinks).insert(UPLINK, 0, 0).unwrap();
         let mut inside: LpmTrie<_, Address, u8> = rig.map(Table::Inside);
-        for (range, bits) in [("10.244.0.0", 112), ("203.0.113.0", 120), ("fd00::", 16), ("2001:db8:1::", 64)]
-        {
-            inside.insert(&Key::new(bits, range.parse::<IpAddr>().unwrap().into()), 0, 0).unwrap();
+        let hairpin = [("10.244.0.0", 112), ("203.0.113.0", 120), ("fd00::", 16), ("2001:db8:1::", 64)]
+            .map(|(range, bits)| (Address::from(range.parse::<IpAddr>().unwrap()), bits));
+        for (range, bits) in hairpin {
+            inside.insert(&Key::new(bits, range), 0, 0).unwrap();
+        }
+        for block in hairpin.into_iter().flat_map(|(range, bits)| Hints::blocks(range, bits)) {
+            rig.arrays.globals.hints.hairpin[block].set(1);
         }
         rig
     }
@@ -228,8 +266,16 @@ impl Rig {
 
     /// Forgets every address, flow and count.
     pub(crate) fn reset(&mut self) {
-        self.empty::<FlowKey, Flow>(Table::Confirmed);
-        self.empty::<FlowKey, Flow>(Table::Transient);
+        self.arrays.walk(now(), |_| true).for_each(|mut flow| flow.remove(&self.arrays));
+        for slot in [OWN.slot, NEIGHBOUR.slot] {
+            let share = self.arrays.share(slot).unwrap();
+            assert_eq!((share.held.get(), share.established.get()), (0, 0), "a share has lost count");
+            share.lost.set(0);
+            share.has_aliases.set(0);
+            share.is_served.set(1);
+        }
+        self.arrays.globals.fair_share.set(FLOWS / 2);
+        self.arrays.globals.buckets.set(buckets_for(FLOWS));
         self.counted.clear();
         self.hold(&BTreeMap::new(), None);
         self.segment_size = 0;
@@ -243,7 +289,27 @@ impl Rig {
     pub(crate) fn hold(&mut self, holdings: &BTreeMap<IpAddr, Holding>, primary: Option<IpAddr>) {
         self.empty::<Address, Binding>(Table::Bindings);
         self.empty::<Address, Backend>(Table::Backends);
-        let backend = Address::from(self.cast.backend);
+        self.add_workload(OWN, self.cast.backend, holdings, primary);
+        self.arrays.end_copies();
+    }
+
+    /// Gives another workload the cast's last public address, whole.
+    pub(crate) fn add_neighbour(&mut self) {
+        let Cast { public: [.., public], neighbour, .. } = self.cast;
+        self.add_workload(NEIGHBOUR, neighbour, &[(public, Holding::whole(99))].into(), Some(public));
+    }
+
+    fn add_workload(
+        &mut self,
+        Workload { tag: workload, slot }: Workload,
+        backend: IpAddr,
+        holdings: &BTreeMap<IpAddr, Holding>,
+        primary: Option<IpAddr>,
+    ) {
+        for &address in holdings.keys().chain([&backend]) {
+            self.arrays.globals.hints.ours[usize::from(Address::from(address).hint())].set(1);
+        }
+        let backend = Address::from(backend);
         for (&public, holding) in holdings {
             let (tag, filter) = (Tag(holding.tag), self.add_filter(holding));
             if self.counted.insert(holding.tag) {
@@ -253,12 +319,14 @@ impl Rig {
             }
             let binding = Binding {
                 tag,
-                workload: WORKLOAD,
+                workload,
+                slot,
                 filter,
                 backend,
                 interface: BACKENDS,
                 pod: POD,
-                padding: [0; 4],
+                migrating: false.into(),
+                padding: 0,
                 whole_ip: holding.whole.into(),
                 allow_echo: holding.echo.into(),
                 limits_sources: holding.only_from.is_some().into(),
@@ -268,10 +336,12 @@ impl Rig {
                 .insert(Address::from(public), binding, 0)
                 .unwrap();
         }
-        if !holdings.is_empty() {
+        if let Some(&first) = holdings.keys().next() {
             let entry = Backend {
-                workload: WORKLOAD,
-                primary: primary.map_or(Address::NONE, Address::from),
+                workload,
+                slot,
+                address: primary.unwrap_or(first).into(),
+                lacks_primary: primary.is_none().into(),
                 interface: BACKENDS,
                 pod: POD,
                 sole: (holdings.len() == 1).into(),
@@ -299,13 +369,10 @@ impl Rig {
 
     /// Makes every flow this many seconds older.
     pub(crate) fn age(&mut self, seconds: u32) {
-        for table in [Table::Confirmed, Table::Transient] {
-            let mut flows: HashMap<&mut MapData, FlowKey, Flow> = self.map(table);
-            for (key, flow) in flows.iter().map(Result::unwrap).collect::<Vec<_>>() {
-                flows
-                    .insert(key, Flow { expires: Seconds(flow.expires.0.saturating_sub(seconds)), ..flow }, 0)
-                    .unwrap();
-            }
+        let now = now();
+        for mut flow in self.arrays.walk(now, |_| true) {
+            let left = flow.header.expires_in(now).unwrap_or(0).saturating_sub(seconds);
+            flow.update(&self.arrays, flow.header.progress(), Seconds(now.0 + left));
         }
     }
 
@@ -350,8 +417,8 @@ impl Rig {
         self.run(Program::BackendIngress, &packet.bytes(), 0)
     }
 
-    /// Fails unless a dropped packet was counted once, and any other not at all.
-    pub(crate) fn run(&mut self, program: Program, bytes: &[u8], mark: u32) -> Outcome {
+    /// The verdict, the packet and its mark. Several threads may call this at once.
+    pub(crate) fn run_uncounted(&self, program: Program, bytes: &[u8], mark: u32) -> (i32, Vec<u8>, u32) {
         const MARK: usize = 2;
         const INTERFACE: usize = 10;
         const SEGMENT_SIZE: usize = 44;
@@ -362,21 +429,26 @@ impl Rig {
         let ether_type = if self.cast.backend.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] };
         let mut frame = [&MAC[..], &MAC, &ether_type, bytes].concat();
 
-        let before = self.drops();
         let classifier: &SchedClassifier = self.object.program(program.into()).unwrap().try_into().unwrap();
         // A card's sum does not cover SCTP's CRC or a UDP checksum of zero, so nothing updates it for those.
         let checks_card_sum =
             Packet::parse(bytes).is_ok_and(|it| it.protocol != SCTP && it.word(6) != Some(0));
         let verdict = test_run(classifier.fd().unwrap().as_fd(), &mut frame, &mut context, checks_card_sum);
+        (verdict, frame.split_off(14), context[MARK])
+    }
+
+    /// Fails unless a dropped packet was counted once, and any other not at all.
+    pub(crate) fn run(&mut self, program: Program, bytes: &[u8], mark: u32) -> Outcome {
+        let before = self.drops();
+        let (verdict, out, mark) = self.run_uncounted(program, bytes, mark);
         let counted = (Reason::VARIANTS.iter().zip(before).zip(self.drops()))
             .flat_map(|((&reason, before), after)| (before..after).map(move |_| reason));
 
-        let out = frame.split_off(14);
         match (verdict, &counted.collect::<Vec<_>>()[..]) {
-            (-1, []) => Outcome::Next(out, context[MARK]),
+            (-1, []) => Outcome::Next(out, mark),
             (2, &[reason]) => Outcome::Dropped(reason),
             (7, []) => {
-                let is_marked = context[MARK] == mark::TRANSLATED;
+                let is_marked = mark == mark::TRANSLATED;
                 assert_eq!(
                     is_marked,
                     program == Program::UplinkIngress,

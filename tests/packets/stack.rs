@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, fs};
 
 use aya_obj::{Object, generated::bpf_insn};
 
-const LIMIT: u32 = 512;
+/// The kernel allows 512, and the rest is kept for later features.
+const LIMIT: u32 = 399;
 /// What Linux 6.6 rounds each frame up to.
 const GRAIN: u32 = 32;
 const FRAME_POINTER: u8 = 10;

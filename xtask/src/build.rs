@@ -35,10 +35,12 @@ pub(crate) fn binaries(sh: &Shell) -> Result<()> {
     Ok(host_cargo(sh, "build").args(BINARIES.map(|name| format!("--bin={name}"))).run()?)
 }
 
-/// Builds the eBPF objects that only tests use.
+/// Builds the eBPF objects that only tests and benchmarks use.
 pub(crate) fn test_objects(sh: &Shell) -> Result<()> {
-    ebpf_cargo(sh, "build").args(["--example", "bystander"]).run()?;
-    install("examples/bystander", &paths::test_object("bystander"))?;
+    ebpf_cargo(sh, "build").arg("--examples").run()?;
+    for name in ["bystander", "rewrite_only"] {
+        install(&format!("examples/{name}"), &paths::test_object(name))?;
+    }
     // The same programs in other instructions, as an upgrade would bring.
     ebpf_cargo(sh, "rustc").args(["--bin", "mooring-ebpf", "--", "-Copt-level=2"]).run()?;
     install("mooring-ebpf", &paths::test_object("rebuilt"))
@@ -83,7 +85,8 @@ pub(crate) fn ebpf_cargo<'a>(sh: &'a Shell, subcommand: &str) -> Cmd<'a> {
     let architecture = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);
     // Without this, the linker turns small moves and fills into calls to byte loops.
     let inline_copies = "-Clink-arg=--disable-expand-memcpy-in-order";
-    let flags = [&architecture, "-Cdebuginfo=2", "-Clink-arg=--btf", inline_copies];
+    // With 32-bit arithmetic and jumps, which Linux has had since 5.1.
+    let flags = [&architecture, "-Ctarget-cpu=v3", "-Cdebuginfo=2", "-Clink-arg=--btf", inline_copies];
     cargo(sh)
         .env("PATH", path)
         .env_remove("CARGO")

@@ -128,6 +128,7 @@ async fn run(Arguments { profile, task }: Arguments) -> Result<()> {
         Task::TestOvn { filter } => test::ovn(filter.as_deref()),
         Task::Bench { name, json, rounds } => {
             build::everything()?;
+            build::test_objects(&build::shell()?)?;
             setup::debian_packages(&build::shell()?, &[("iperf3", "iperf3")])?;
             if name.as_deref().is_none_or(|name| name == bench::NEEDS_QEMU) {
                 qemu::install(&build::shell()?, bench::KERNEL)?;

@@ -12,10 +12,12 @@ use bytemuck::{Pod, Zeroable};
 use mooring_ebpf::{Address, Port, protocol};
 
 use crate::{
-    cpu_cache::{self, Slot},
-    maps,
+    cpu_cache::{self, Cached},
+    maps::{self, Scratch},
     packet::{Fragment, Packet},
+    recent::Way,
     skb::Skb,
+    words::write_words,
 };
 
 const AF_INET: u8 = 2;
@@ -23,7 +25,7 @@ const AF_INET6: u8 = 10;
 const FLOW_LABEL_BITS: u32 = 20;
 
 #[map]
-static RECENT_HOPS: PerCpuArray<Slot<6, NextHop>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
+static RECENT_HOPS: PerCpuArray<Cached<6, NextHop>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
 
 type Mac = [u16; 3];
 
@@ -57,7 +59,7 @@ const _: () = assert!(size_of::<FibLookup>() == size_of::<bpf_fib_lookup>());
 const _: () = assert!(size_of::<Neighbour>() == size_of::<bpf_redir_neigh>());
 
 /// All that the kernel's choice of a route may depend on.
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct FibKey {
     source: Address,
@@ -69,31 +71,11 @@ pub(crate) struct FibKey {
     traffic_class: u32,
 }
 
-impl FibKey {
-    /// The route to a backend is the same for every client, so they share one cache entry.
-    #[inline(always)]
-    pub(crate) fn to_backend(backend: &Address, ingress: u32) -> Self {
-        Self { destination: *backend, ingress, ..Self::zeroed() }
-    }
-
-    #[inline(always)]
-    pub(crate) fn from_public(public: &Address, packet: &Packet, ingress: u32) -> Self {
-        Self {
-            source: *public,
-            destination: packet.destination,
-            ingress,
-            ports: [packet.source_port, packet.destination_port],
-            protocol: packet.protocol.into(),
-            traffic_class: packet.traffic_class.into(),
-        }
-    }
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct NextHop {
     neighbour: Neighbour,
-    pub(crate) interface: u32,
+    interface: u32,
     mtu: u32,
     /// The start of the Ethernet header, if the neighbour is known.
     macs: [Mac; 2],
@@ -110,46 +92,78 @@ impl NextHop {
         self.is_uplink != 0
     }
 
-    /// Prepares the redirect. It happens only if the program's verdict says so.
+    /// Prepares the redirect to an Ethernet interface. It happens only if the program's verdict says so.
     #[inline(always)]
-    pub(crate) fn redirect(&mut self) {
-        let size = size_of::<Neighbour>() as i32;
-        // SAFETY: `Neighbour` has the kernel's layout, and its size goes with it.
-        unsafe { helpers::bpf_redirect_neigh(self.interface, (&raw mut self.neighbour).cast(), size, 0) };
-    }
-
-    /// As `redirect`, and cheaper, for an interface that is known to be Ethernet.
-    #[inline(always)]
-    pub(crate) fn redirect_ethernet(&mut self, skb: &Skb) {
+    pub(crate) fn redirect(&mut self, skb: &Skb) {
         // The first packet goes by the neighbour layer, which keeps the kernel probing the next hop.
         if mem::replace(&mut self.is_used, 1) & self.has_macs != 0 && skb.set_macs(self.macs) {
             // SAFETY: the helper takes no pointer.
             unsafe { helpers::bpf_redirect(self.interface, 0) };
         } else {
-            self.redirect();
+            let size = size_of::<Neighbour>() as i32;
+            // SAFETY: `Neighbour` has the kernel's layout, and its size goes with it.
+            unsafe { helpers::bpf_redirect_neigh(self.interface, (&raw mut self.neighbour).cast(), size, 0) };
         }
     }
 }
 
-/// A cached FIB lookup. `None` if only the stack can forward this packet.
+/// The length that the next link must carry. `None` if only the stack can forward this packet.
 #[inline(always)]
-pub(crate) fn next_hop(skb: &Skb, packet: &Packet, key: &FibKey) -> Option<&'static mut NextHop> {
+fn forwarded_len(skb: &Skb, packet: &Packet) -> Option<u32> {
     if packet.hop_limit <= 1 || packet.has_options || packet.fragment != Fragment::Whole {
         return None;
     }
-    let len = match skb.segment_size() {
-        0 => packet.end - packet.at,
-        size if packet.protocol == protocol::TCP => packet.headers_len() + size,
-        _ => return None,
+    match skb.segment_size() {
+        0 => Some(packet.end - packet.at),
+        size if packet.protocol == protocol::TCP => Some(packet.headers_len() + size),
+        _ => None,
+    }
+}
+
+/// Whether `way` has a next hop to its backend that takes this packet. It is the same for every client.
+#[inline(always)]
+pub(crate) fn leads_to_backend(
+    skb: &Skb,
+    Scratch { packet, route, .. }: &mut Scratch,
+    way: &mut Way,
+) -> bool {
+    let Some(len) = forwarded_len(skb, packet) else { return false };
+    let fits = len <= way.hop.mtu || {
+        *route = FibKey { destination: way.binding.backend, ingress: skb.interface(), ..FibKey::zeroed() };
+        fib_lookup(skb, route, packet.is_v6, len, &mut way.hop)
     };
-    let fits = |hop: &NextHop| len <= hop.mtu;
-    let lookup = || fib_lookup(skb, key, packet.is_v6, len);
-    cpu_cache::get_or_insert(&RECENT_HOPS, bytemuck::cast(*key), fits, lookup)
+    fits && way.hop.interface == way.binding.interface
+}
+
+/// The next hop from the flow's public address to its peer, if one takes this packet.
+#[inline(always)]
+pub(crate) fn hop_to_peer<'a>(skb: &Skb, scratch: &mut Scratch, way: &'a mut Way) -> Option<&'a mut NextHop> {
+    let Scratch { packet, flow, route, .. } = scratch;
+    let len = forwarded_len(skb, packet)?;
+    let is_shared = maps::hints()?.shares_route(&packet.destination, flow.now);
+    if is_shared && len <= way.hop.mtu {
+        return Some(&mut way.hop);
+    }
+    let key = FibKey {
+        source: flow.flow.public,
+        destination: packet.destination,
+        ingress: way.binding.interface,
+        ports: [packet.source_port, packet.destination_port],
+        protocol: packet.protocol.into(),
+        traffic_class: packet.traffic_class.into(),
+    };
+    write_words::<_, 6>(route, key);
+    let Scratch { packet, route, .. } = scratch.reload();
+    let look_up = |hop: &mut NextHop| fib_lookup(skb, route, packet.is_v6, len, hop);
+    if is_shared {
+        return look_up(&mut way.hop).then_some(&mut way.hop);
+    }
+    cpu_cache::get_or_insert(&RECENT_HOPS, bytemuck::cast_ref(route), |hop| len <= hop.mtu, look_up)
 }
 
 /// Has a frame of its own, since a chain of calls has only 512 bytes of stack.
 #[inline(never)]
-fn fib_lookup(skb: &Skb, key: &FibKey, is_v6: bool, len: u32) -> Option<NextHop> {
+fn fib_lookup(skb: &Skb, key: &FibKey, is_v6: bool, len: u32, hop: &mut NextHop) -> bool {
     let FibKey { source, destination, ingress, ports, protocol, traffic_class } = *key;
     let (family, class, source, destination) = if is_v6 {
         (AF_INET6, (traffic_class << FLOW_LABEL_BITS).to_be(), source.0, destination.0)
@@ -175,7 +189,10 @@ fn fib_lookup(skb: &Skb, key: &FibKey, is_v6: bool, len: u32) -> Option<NextHop>
         helpers::bpf_fib_lookup(skb.as_ptr().cast(), (&raw mut lookup).cast(), size, 0)
     };
     let has_macs = found == BPF_FIB_LKUP_RET_SUCCESS.into();
-    (has_macs || found == BPF_FIB_LKUP_RET_NO_NEIGH.into()).then_some(NextHop {
+    if !has_macs && found != BPF_FIB_LKUP_RET_NO_NEIGH.into() {
+        return false;
+    }
+    *hop = NextHop {
         neighbour: Neighbour { family: lookup.family.into(), address: lookup.destination },
         interface: lookup.interface,
         mtu: lookup.len.into(),
@@ -183,5 +200,6 @@ fn fib_lookup(skb: &Skb, key: &FibKey, is_v6: bool, len: u32) -> Option<NextHop>
         has_macs: has_macs.into(),
         is_used: 0,
         is_uplink: maps::is_uplink(&lookup.interface).into(),
-    })
+    };
+    true
 }

@@ -1,180 +1,182 @@
-//! Connection tracking: the two flow tables, and the remapping of client ports that collide.
+//! Connection tracking on the flow table, and the remapping of client ports that collide.
+//!
+//! A remapped flow has the key that the backend sees. An alias leads to it from the peer's real port,
+//! and has the same progress and expiry, so that it is evicted no sooner.
 
-use core::ptr::NonNull;
-
-use aya_ebpf::{helpers, maps::LruHashMap};
+use aya_ebpf::helpers;
 use mooring_ebpf::{
-    Address, Binding, Direction, Flow, FlowKey, Port, Progress, Reason, Seconds, Style, Tag, TcpFlags,
+    Address, Arrays, Binding, Cursor, Direction, Flow, Port, Progress, Reason, Slot, Style, Tag,
 };
 
 use crate::{
     cpu_cache::now,
-    maps::{self, CONFIRMED, TRANSIENT},
+    maps::{self, Scratch, Table},
+    packet::{Fragment, Kind, Packet},
+    words::write_words,
 };
 
-/// How many ports are tried for a flow whose own is taken.
-const REMAP_TRIES: usize = 8;
+/// How many other ports are tried for a flow whose own is taken.
+const REMAP_TRIES: usize = 7;
 const PRIVILEGED_PORTS: u32 = 1024;
 
-/// A flow in one of the tables.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry {
-    flow: NonNull<Flow>,
-    /// When it was found.
-    now: Seconds,
-}
-
-impl Entry {
-    #[inline(always)]
-    pub(crate) fn flow(&self) -> &Flow {
-        // SAFETY: LRU tables are preallocated, so the memory stays a `Flow`, and any bytes are a valid one.
-        unsafe { self.flow.as_ref() }
-    }
-
-    /// The binding that the flow came by, unless it has been detached since.
-    #[inline(always)]
-    pub(crate) fn binding(&self) -> Option<&'static Binding> {
-        maps::binding(&self.flow().public).filter(|binding| binding.tag == self.flow().owner)
-    }
-
-    /// Updates the flow's state for one more packet. The entry may move, so this consumes it.
-    #[inline(always)]
-    pub(crate) fn advance(self, key: &FlowKey, direction: Direction, flags: TcpFlags) {
-        self.set_progress(key, self.flow().progress.after(direction, flags));
-    }
-
-    #[inline(always)]
-    pub(crate) fn set_progress(self, key: &FlowKey, progress: Progress) {
-        let old = self.flow().progress;
-        let expires = progress.expiry(key, self.now);
-        if progress == old && expires == self.flow().expires {
-            return;
-        }
-        // SAFETY: as in `flow`. Should two CPUs race, one packet's update is lost and no more.
-        unsafe {
-            (*self.flow.as_ptr()).progress = progress;
-            (*self.flow.as_ptr()).expires = expires;
-        }
-        if progress.is_established() != old.is_established() {
-            relocate(key, self.flow(), old);
-        }
-    }
-
-    /// Forgets the flow, to make way for a new one.
-    #[inline(always)]
-    pub(crate) fn end(self, key: &FlowKey) {
-        remove(key, self.flow(), self.flow().progress);
-    }
-}
-
-/// The live flow with this key.
+/// Gives the cursor the key of the packet's flow. An ICMP error's is that of its inner packet, which went the other way.
 #[inline(always)]
-pub(crate) fn find(key: &FlowKey) -> Option<Entry> {
-    let entry = Entry { flow: lookup(key)?, now: now() };
-    if entry.flow().expires <= entry.now {
-        entry.end(key);
-        return None;
-    }
-    Some(entry)
+pub(crate) fn aim(
+    Scratch { packet, inner, flow, .. }: &mut Scratch,
+    workload: Tag,
+    slot: Slot,
+    direction: Direction,
+) {
+    (flow.slot, flow.now) = (slot, now());
+    let key = match (packet.kind, direction) {
+        (Kind::IcmpError, Direction::In) => inner.flow_key(workload, Direction::Out),
+        (Kind::IcmpError, Direction::Out) => inner.flow_key(workload, Direction::In),
+        _ => packet.flow_key(workload, direction),
+    };
+    write_words::<_, 4>(&mut flow.key, key);
 }
 
-/// The live flow of `owner` that has the peer's real port in `key`.
-/// If it was remapped, the key is changed to the port that the backend is shown.
+/// False once the flow's address has been detached. Whatever a race did to its record, never true of another workload's.
 #[inline(always)]
-pub(crate) fn find_by_real_port(key: &mut FlowKey, owner: Tag) -> Option<Entry> {
-    let real_port = key.peer_port;
-    let is_match = |entry: &Entry| entry.flow().owner == owner && entry.flow().peer_port == real_port;
-    if let Some(entry) = find(key).filter(is_match) {
-        return Some(entry);
+pub(crate) fn came_by(flow: &Cursor, binding: &Binding) -> bool {
+    flow.flow.owner == binding.tag && flow.key.workload == binding.workload
+}
+
+/// Seeks the flow of `owner` that has the peer's real port in its key. If it was remapped, the key
+/// is changed to the port that the backend is shown. If there is none, the cursor is on whatever has the key.
+#[inline(always)]
+pub(crate) fn find_by_real_port(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
+    if flow.seek(&Table) && flow.flow.owner == owner && flow.flow.peer_port == flow.key.peer_port {
+        return true;
     }
-    key.peer_port = alias(key, owner)?.peer_port;
-    let entry = find(key).filter(is_match);
-    if entry.is_none() {
-        key.peer_port = real_port;
-    }
-    entry
+    Table.share(flow.slot).is_some_and(|share| share.has_aliases.get() != 0)
+        && find_by_alias(flow, alias, owner)
 }
 
 #[inline(never)]
-fn alias(key: &FlowKey, owner: Tag) -> Option<&'static Flow> {
-    // SAFETY: as in `Entry::flow`.
-    lookup(&key.alias(owner, key.peer_port)).map(|alias| unsafe { alias.as_ref() })
+fn find_by_alias(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
+    let real_port = flow.key.peer_port;
+    if !seek_alias(flow, alias, owner, real_port) {
+        return false;
+    }
+    flow.key.peer_port = alias.flow.peer_port;
+    if seek(flow) && flow.flow.owner == owner && flow.flow.peer_port == real_port {
+        return true;
+    }
+    flow.key.peer_port = real_port;
+    seek(flow);
+    false
 }
 
-/// Starts an inbound flow. If the backend could not tell it from another, the key gets a new peer port.
+#[inline(always)]
+fn seek_alias(flow: &Cursor, alias: &mut Cursor, owner: Tag, real_port: Port) -> bool {
+    (alias.key, alias.slot, alias.now) = (flow.key.alias(owner, real_port), flow.slot, flow.now);
+    seek(alias)
+}
+
+/// Most packets change nothing, since the expiry moves only now and then.
+#[inline(always)]
+pub(crate) fn set_progress(flow: &mut Cursor, alias: &mut Cursor, progress: Progress) {
+    if flow.header != flow.header.with(progress, progress.expiry(&flow.key, flow.now)) {
+        write_progress(flow, alias, progress);
+    }
+}
+
 #[inline(never)]
+fn write_progress(flow: &mut Cursor, alias: &mut Cursor, progress: Progress) {
+    let expires = progress.expiry(&flow.key, flow.now);
+    flow.update(&Table, progress, expires);
+    let Flow { owner, peer_port, .. } = flow.flow;
+    if peer_port != flow.key.peer_port && seek_alias(flow, alias, owner, peer_port) {
+        alias.update(&Table, progress, expires);
+    }
+}
+
+/// Starts an inbound flow, after a seek that did not find it. If the backend could not tell it
+/// from another, the key gets a new peer port.
+#[inline(always)]
 pub(crate) fn open_inbound(
-    key: &mut FlowKey,
-    owner: Tag,
-    public: &Address,
-    flags: TcpFlags,
+    flow: &mut Cursor,
+    alias: &mut Cursor,
+    packet: &Packet,
+    binding: Option<&Binding>,
 ) -> Result<(), Reason> {
-    let real_port = key.peer_port;
-    let can_remap = matches!(key.style, Style::PORTS | Style::ECHO_IN);
+    let (real_port, owner) = (flow.key.peer_port, binding.map_or(Tag::FOREIGN, |it| it.tag));
+    if flow.is_found() {
+        make_way(flow)?;
+    }
+    let progress = Progress::opened(Direction::In).after(Direction::In, packet.tcp_flags);
+    flow.flow = Flow::new(owner, packet.destination, real_port);
+    flow.flow.filter_stamp = binding.map_or(0, Binding::filter_stamp);
+    insert(flow, progress)?;
+    if real_port == flow.key.peer_port { Ok(()) } else { add_alias(flow, alias) }
+}
+
+/// Moves the cursor to a key that is free, or frees the one that it has.
+#[inline(never)]
+fn make_way(flow: &mut Cursor) -> Result<(), Reason> {
+    let can_remap = matches!(flow.key.style, Style::PORTS | Style::ECHO_IN);
     for _ in 0..REMAP_TRIES {
-        if let Some(other) = find(key) {
-            if can_remap && (other.flow().owner == Tag::FOREIGN || other.binding().is_some()) {
-                key.peer_port = random_port();
-                continue;
-            }
-            other.end(key);
+        if !can_remap
+            || !(flow.flow.owner == Tag::FOREIGN
+                || maps::binding(&flow.flow.public).is_some_and(|it| came_by(flow, it)))
+        {
+            end(flow);
+            return Ok(());
         }
-        let progress = Progress::opened(Direction::In).after(Direction::In, flags);
-        let expires = progress.expiry(key, now());
-        return store(key, &Flow { owner, public: *public, expires, peer_port: real_port, progress });
+        flow.key.peer_port = random_port();
+        if !seek(flow) {
+            return Ok(());
+        }
     }
     Err(Reason::Exhausted)
 }
 
-#[inline(never)]
+#[inline(always)]
+fn add_alias(flow: &mut Cursor, alias: &mut Cursor) -> Result<(), Reason> {
+    Table.share(flow.slot).inspect(|share| share.has_aliases.set(1));
+    let Flow { owner, peer_port, .. } = flow.flow;
+    if seek_alias(flow, alias, owner, peer_port) {
+        end(alias);
+    }
+    alias.flow = Flow { peer_port: flow.key.peer_port, ..flow.flow };
+    insert(alias, flow.header.progress()).inspect_err(|_| end(flow))
+}
+
+/// Starts a flow from the primary, after a seek that did not find it.
+#[inline(always)]
 pub(crate) fn open_outbound(
-    key: &FlowKey,
+    flow: &mut Cursor,
+    packet: &Packet,
     owner: Tag,
     public: &Address,
-    flags: TcpFlags,
 ) -> Result<(), Reason> {
-    let progress = Progress::opened(Direction::Out).after(Direction::Out, flags);
-    let expires = progress.expiry(key, now());
-    store(key, &Flow { owner, public: *public, expires, peer_port: key.peer_port, progress })
+    flow.flow = Flow::new(owner, *public, flow.key.peer_port);
+    insert(flow, Progress::opened(Direction::Out).after(Direction::Out, packet.tcp_flags))
 }
 
-/// Writes a flow, and its alias if it needs one, into the table for its progress.
-#[inline(always)]
-fn store(key: &FlowKey, flow: &Flow) -> Result<(), Reason> {
-    let table = table(flow.progress);
-    if flow.peer_port != key.peer_port {
-        let alias = Flow { peer_port: key.peer_port, ..*flow };
-        table.insert(key.alias(flow.owner, flow.peer_port), alias, 0).map_err(|_| Reason::Exhausted)?;
-    }
-    table.insert(key, flow, 0).map_err(|_| Reason::Exhausted)
-}
-
-/// Moves a flow from the table for its `old` progress to the other.
+/// Forgets the flow that was found. An alias that is left behind leads nowhere, and expires.
 #[inline(never)]
-fn relocate(key: &FlowKey, flow: &Flow, old: Progress) {
-    if store(key, flow).is_ok() {
-        remove(key, flow, old);
-    }
+pub(crate) fn end(flow: &mut Cursor) {
+    flow.remove(&Table);
 }
 
-/// Removes a flow, and its alias if it has one, from the table for `progress`.
 #[inline(never)]
-fn remove(key: &FlowKey, flow: &Flow, progress: Progress) {
-    // Another CPU may have removed these first, which is just as good.
-    if flow.peer_port != key.peer_port {
-        let _ = table(progress).remove(key.alias(flow.owner, flow.peer_port));
-    }
-    let _ = table(progress).remove(key);
+fn seek(cursor: &mut Cursor) -> bool {
+    cursor.seek(&Table)
 }
 
-#[inline(always)]
-fn lookup(key: &FlowKey) -> Option<NonNull<Flow>> {
-    CONFIRMED.get_ptr_mut(key).or_else(|| TRANSIENT.get_ptr_mut(key)).and_then(NonNull::new)
+#[inline(never)]
+fn insert(cursor: &mut Cursor, progress: Progress) -> Result<(), Reason> {
+    cursor.insert(&Table, progress, progress.expiry(&cursor.key, cursor.now))
 }
 
+/// Keeps one workload's fragments from filling the memory in which the kernel reassembles everyone's.
 #[inline(always)]
-fn table(progress: Progress) -> &'static LruHashMap<FlowKey, Flow> {
-    if progress.is_established() { &CONFIRMED } else { &TRANSIENT }
+pub(crate) fn ration_fragments(packet: &Packet, slot: Slot) -> Result<(), Reason> {
+    let is_admitted = packet.fragment == Fragment::Whole
+        || Table.share(slot).is_some_and(|share| share.admits_fragment(now()));
+    if is_admitted { Ok(()) } else { Err(Reason::OverShare) }
 }
 
 /// Never a privileged port, which the backend might trust.

@@ -7,43 +7,40 @@
 mod checksum;
 mod cpu_cache;
 mod fast_path;
+mod filter;
 mod flows;
 mod headers;
 mod inbound;
 mod maps;
 mod outbound;
 mod packet;
+mod recent;
 mod rewrite;
 mod skb;
+mod words;
 
 use aya_ebpf::{
     bindings::tcx_action_base::{TCX_DROP, TCX_NEXT, TCX_REDIRECT},
     macros::classifier,
     programs::TcContext,
 };
-use mooring_ebpf::{Binding, Counters, Reason, Traffic};
+use mooring_ebpf::{Backend, Binding, Counters, Reason, Traffic};
 
 use crate::{packet::Packet, skb::Skb};
 
 #[classifier]
 fn uplink_ingress(context: TcContext) -> i32 {
-    run(context, inbound::from_uplink)
+    inbound::from_uplink(&Skb::new(context)).unwrap_or(Verdict::Next) as i32
 }
 
 #[classifier]
 fn backend_egress(context: TcContext) -> i32 {
-    run(context, inbound::from_stack)
+    inbound::from_stack(&Skb::new(context)).unwrap_or(Verdict::Next) as i32
 }
 
 #[classifier]
 fn backend_ingress(context: TcContext) -> i32 {
-    run(context, outbound::from_backend)
-}
-
-#[inline(always)]
-fn run(context: TcContext, program: impl FnOnce(&Skb, &mut Packet, &mut Packet) -> Verdict) -> i32 {
-    let skb = Skb::new(context);
-    maps::with_scratch(|packet, inner| program(&skb, packet, inner)).unwrap_or(Verdict::Next) as i32
+    outbound::from_backend(&Skb::new(context)).unwrap_or(Verdict::Next) as i32
 }
 
 #[derive(Clone, Copy)]
@@ -57,8 +54,10 @@ enum Verdict {
 
 /// What became of a packet that belongs to a binding.
 enum Outcome {
-    /// Untouched, or to be counted by nftables.
+    /// Untouched, and to be counted later.
     Passed,
+    /// To be counted by nftables, as one packet.
+    OutStack,
     InStack,
     InFastPath,
     OutFastPath,
@@ -77,6 +76,13 @@ fn finish(skb: &Skb, packet: &Packet, binding: &Binding, outcome: Result<Outcome
     };
     match outcome {
         Ok(Outcome::Passed) => Verdict::Next,
+        Ok(Outcome::OutStack) => {
+            let Traffic { packets, bytes } = packet.on_the_wire(skb);
+            if packets > 1 {
+                maps::count_segments(binding.tag, packets - 1, bytes - u64::from(packet.end - packet.at));
+            }
+            Verdict::Next
+        }
         Ok(Outcome::InStack) => {
             count(|counters| &mut counters.in_stack);
             Verdict::Next
@@ -94,6 +100,13 @@ fn finish(skb: &Skb, packet: &Packet, binding: &Binding, outcome: Result<Outcome
             Verdict::Drop
         }
     }
+}
+
+/// Drops a packet that belongs to none of a backend's addresses in particular.
+#[inline(always)]
+fn drop_for(backend: &Backend, reason: Reason) -> Verdict {
+    maps::binding(&backend.address).inspect(|binding| maps::count_drop(binding.tag, reason));
+    Verdict::Drop
 }
 
 /// `bpf_fib_lookup` is open only to programs that declare a GPL-compatible licence.

@@ -1,16 +1,18 @@
-//! The maps, and the lookups that only read them. The agent sizes the two flow tables.
+//! The maps, and the lookups that only read them. The agent sizes the flow table's two arrays.
 
 use aya_ebpf::{
-    bindings::BPF_F_NO_PREALLOC,
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     macros::map,
-    maps::{DevMapHash, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, lpm_trie::Key},
+    maps::{Array, DevMapHash, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, lpm_trie::Key},
 };
 use mooring_ebpf::{
-    Address, Backend, Binding, Counters, Flow, FlowKey, MAX_ADDRESSES, Reason, Rule, Subject, Tag,
+    Address, Arrays, Backend, Binding, Bucket, Counters, Cursor, Globals, Hints, MAX_ADDRESSES, Reason,
+    Record, Rule, Share, Slot, Subject, Tag, Traffic,
 };
 
 use crate::{
-    cpu_cache::{self, Slot},
+    cpu_cache::{self, Cached},
+    fast_path::FibKey,
     packet::Packet,
 };
 
@@ -28,7 +30,7 @@ static RULES: LpmTrie<Rule, u8> = LpmTrie::pinned(u32::MAX, 0);
 static INSIDE: LpmTrie<Address, u8> = LpmTrie::pinned(u32::MAX, 0);
 
 #[map]
-static RECENT_PEERS: PerCpuArray<Slot<2, u64>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
+static RECENT_PEERS: PerCpuArray<Cached<2, u64>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
 
 #[map]
 static PODS: DevMapHash = DevMapHash::pinned(MAX_ADDRESSES, 0);
@@ -40,34 +42,88 @@ static UPLINKS: HashMap<u32, u8> = HashMap::pinned(4096, BPF_F_NO_PREALLOC);
 #[map]
 static COUNTERS: PerCpuHashMap<Tag, Counters> = PerCpuHashMap::pinned(2 * MAX_ADDRESSES, BPF_F_NO_PREALLOC);
 
+// Only a binding that sends such a burst gets an entry.
 #[map]
-pub(crate) static CONFIRMED: LruHashMap<FlowKey, Flow> = LruHashMap::pinned(4096, 0);
+static SEGMENTS: PerCpuHashMap<Tag, Traffic> = PerCpuHashMap::pinned(2 * MAX_ADDRESSES, BPF_F_NO_PREALLOC);
 
 #[map]
-pub(crate) static TRANSIENT: LruHashMap<FlowKey, Flow> = LruHashMap::pinned(4096, 0);
+static GLOBALS: Array<Globals> = Array::pinned(1, BPF_F_MMAPABLE);
 
-/// The datagrams whose first fragment was allowed, and whose last is still to come.
 #[map]
-pub(crate) static DATAGRAMS: LruHashMap<Datagram, u8> = LruHashMap::pinned(32_768, 0);
+static BUCKETS: Array<Bucket> = Array::pinned(1, BPF_F_MMAPABLE);
 
-/// Room for a packet and an ICMP error's inner packet. On the stack, the verifier would follow
-/// every combination of their fields through the whole program, and give up.
 #[map]
-static SCRATCH: PerCpuArray<[Packet; 2]> = PerCpuArray::with_max_entries(1, 0);
+static RECORDS: Array<Record> = Array::pinned(1, BPF_F_MMAPABLE);
 
-/// Runs `work` on this CPU's descriptors, which still hold the last packet.
-#[inline(always)]
-pub(crate) fn with_scratch<T>(work: impl FnOnce(&mut Packet, &mut Packet) -> T) -> Option<T> {
-    // SAFETY: one program runs on a CPU at a time and calls this once, and all zeroes are a `Packet`.
-    let [packet, inner] = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
-    Some(work(packet, inner))
+#[map]
+static SHARES: Array<Share> = Array::pinned(Slot::COUNT, BPF_F_MMAPABLE);
+
+/// The flow table. The verifier inlines a lookup in an array, so none of these makes a call.
+pub(crate) struct Table;
+
+impl Arrays for Table {
+    #[inline(always)]
+    fn globals(&self) -> Option<&Globals> {
+        GLOBALS.get(0)
+    }
+
+    #[inline(always)]
+    fn bucket(&self, index: u32) -> Option<&Bucket> {
+        BUCKETS.get(index)
+    }
+
+    #[inline(always)]
+    fn record(&self, way: u32) -> Option<&Record> {
+        RECORDS.get(way)
+    }
+
+    #[inline(always)]
+    fn share(&self, slot: Slot) -> Option<&Share> {
+        SHARES.get(slot.0.into())
+    }
 }
 
-#[repr(C)]
+/// A program's working memory. On the stack, the verifier would follow every combination
+/// of these fields through the whole program, and give up.
+pub(crate) struct Scratch {
+    pub(crate) packet: Packet,
+    /// The packet that an ICMP error is about.
+    pub(crate) inner: Packet,
+    pub(crate) flow: Cursor,
+    pub(crate) alias: Cursor,
+    pub(crate) route: FibKey,
+    /// The datagram whose first fragment this CPU allowed last, until its last fragment.
+    pub(crate) datagram: Datagram,
+}
+
+impl Scratch {
+    /// Makes the compiler read the fields again from here on, and not keep copies of them on the stack.
+    #[inline(always)]
+    pub(crate) fn reload(&mut self) -> &mut Self {
+        core::hint::black_box(self)
+    }
+}
+
+#[map]
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+/// Runs `work` on this CPU's working memory, which still holds the last packet.
+#[inline(always)]
+pub(crate) fn with_scratch<T>(work: impl FnOnce(&mut Scratch) -> T) -> Option<T> {
+    // SAFETY: one program runs on a CPU at a time and calls this once, and all zeroes are a `Scratch`.
+    Some(work(unsafe { &mut *SCRATCH.get_ptr_mut(0)? }))
+}
+
+#[derive(PartialEq)]
 pub(crate) struct Datagram {
     pub(crate) binding: Tag,
     pub(crate) source: Address,
-    pub(crate) id: u64,
+    pub(crate) id: u32,
+}
+
+#[inline(always)]
+pub(crate) fn hints() -> Option<&'static Hints> {
+    Table.globals().map(|globals| &globals.hints)
 }
 
 #[inline(always)]
@@ -95,8 +151,19 @@ pub(crate) fn is_uplink(interface: &u32) -> bool {
 
 #[inline(always)]
 pub(crate) fn is_hairpin(peer: &Address) -> bool {
-    let lookup = || Some(INSIDE.get(Key::new(128, *peer)).is_some().into());
-    cpu_cache::get_or_insert(&RECENT_PEERS, bytemuck::cast(*peer), |_| true, lookup)
+    if hints().is_some_and(|hints| !hints.may_be_hairpin(peer)) {
+        return false;
+    }
+    is_in_hairpin_cidr(peer)
+}
+
+#[inline(never)]
+fn is_in_hairpin_cidr(peer: &Address) -> bool {
+    let look_up = |found: &mut u64| {
+        *found = INSIDE.get(Key::new(128, *peer)).is_some().into();
+        true
+    };
+    cpu_cache::get_or_insert(&RECENT_PEERS, &bytemuck::cast(*peer), |_| true, look_up)
         .is_none_or(|found| *found != 0)
 }
 
@@ -111,6 +178,18 @@ pub(crate) fn count(binding: Tag, update: impl FnOnce(&mut Counters)) {
         // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
         update(unsafe { &mut *counters });
     }
+}
+
+#[inline(never)]
+pub(crate) fn count_segments(binding: Tag, packets: u64, bytes: u64) {
+    // SAFETY: as in `count`.
+    let earlier = unsafe { SEGMENTS.get(binding) }.copied().unwrap_or(Traffic { packets: 0, bytes: 0 });
+    // It writes only this CPU's value, and fails only for want of memory.
+    let _ = SEGMENTS.insert(
+        binding,
+        Traffic { packets: earlier.packets + packets, bytes: earlier.bytes + bytes },
+        0,
+    );
 }
 
 #[inline(always)]

@@ -1,163 +1,149 @@
 //! Packets on their way from a workload: SNAT to their flow's address, or else to the egress primary.
 
-use mooring_ebpf::{Address, Backend, Binding, Direction, Port, Reason, Tag, mark, protocol};
+use mooring_ebpf::{Backend, Direction, Reason, Tag, mark, protocol};
 
 use crate::{
-    Outcome, Verdict,
-    fast_path::{self, FibKey},
-    finish, flows, maps,
-    packet::{Kind, Packet},
-    rewrite::{self, Side},
+    Outcome, Verdict, drop_for, fast_path, filter, finish, flows,
+    maps::{self, Scratch, Table},
+    packet::{self, Kind, Side},
+    recent::{self, Way},
+    rewrite,
     skb::Skb,
 };
 
-/// The translation that a packet gets.
-struct Snat {
-    public: Address,
-    /// The peer's real port.
-    peer_port: Port,
-    /// Whose address `public` is. `None` leaves the source to the CNI.
-    binding: Option<&'static Binding>,
+/// `None` if the packet is none of ours.
+#[inline(always)]
+pub(crate) fn from_backend(skb: &Skb) -> Option<Verdict> {
+    if !packet::may_be_ours(skb, Side::Source, maps::hints()?) {
+        return None;
+    }
+    maps::with_scratch(|scratch| snat(skb, scratch))?
 }
 
 #[inline(always)]
-pub(crate) fn from_backend(skb: &Skb, packet: &mut Packet, inner: &mut Packet) -> Verdict {
-    if packet.read_addresses(skb).is_none() {
-        return Verdict::Next;
-    }
-    // An error may come from any router of the pod network, so its inner packet names the backend.
-    let sender = maps::backend(&packet.source);
+fn snat(skb: &Skb, scratch: &mut Scratch) -> Option<Verdict> {
+    let Scratch { packet, inner, .. } = scratch;
+    packet.read_addresses(skb)?;
+    let sender = recent::backend(&packet.source);
     if sender.is_some_and(|backend| maps::is_gone(backend.pod)) {
         skb.set_mark(mark::OTHER_POD);
-        return Verdict::Next;
+        return None;
     }
     if (sender.is_none() && !packet.is_icmp()) || maps::is_hairpin(&packet.destination) {
-        return Verdict::Next;
+        return None;
     }
     let read = packet.read_rest(skb, inner);
+    // An error may come from any router of the pod network, so its inner packet names the backend.
     let is_error = read.is_ok() && packet.kind == Kind::IcmpError;
-    let Some(backend) = (if is_error { maps::backend(&inner.destination) } else { sender }) else {
-        return Verdict::Next;
-    };
-    // The fast path skips the kernel's reverse-path check, so this stands in for it.
-    if !backend.bridged.is_set() && skb.interface() != backend.interface {
-        return Verdict::Next;
+    let backend = if is_error { maps::backend(&inner.destination) } else { sender }?;
+    // From any other interface, nftables takes it for spoofed.
+    if !backend.is_entered_by(skb.interface()) {
+        return None;
     }
-
-    let mut snat = Snat { public: backend.primary, peer_port: packet.destination_port, binding: None };
-    let chosen = read.and_then(|()| match packet.kind {
-        Kind::LaterFragment | Kind::LinkControl => Ok(()),
-        Kind::IcmpError => choose_snat_for_error(inner, backend, &mut snat),
-        _ => choose_snat(packet, backend, &mut snat),
-    });
-    match (chosen, snat.binding) {
-        (Ok(()), Some(binding)) => finish(skb, packet, binding, send(skb, packet, inner, binding, &snat)),
-        (Ok(()), None) => {
-            // Such a packet is not ours to drop, whatever goes wrong.
-            let _ = restore_ports(skb, packet, inner, &inner.destination, snat.peer_port);
-            Verdict::Next
+    let found =
+        read.and_then(|()| flows::ration_fragments(packet, backend.slot)).and_then(|()| {
+            match scratch.packet.kind {
+                Kind::LaterFragment | Kind::LinkControl => Ok(Source::Untracked),
+                _ => find_or_open(scratch, backend),
+            }
+        });
+    match found {
+        Ok(Source::Public(way)) => {
+            let outcome = send(skb, scratch, way);
+            Some(finish(skb, &scratch.packet, &way.binding, outcome))
         }
-        (Err(reason), _) => match maps::binding(&backend.primary) {
-            Some(primary) => finish(skb, packet, primary, Err(reason)),
-            None => Verdict::Next,
-        },
+        Ok(Source::Foreign) => {
+            // Such a packet is not ours to drop, whatever goes wrong.
+            let _ = advance(skb, scratch);
+            None
+        }
+        Ok(Source::Untracked) => None,
+        Err(reason) => Some(drop_for(backend, reason)),
     }
 }
 
-/// Finds the packet's flow, or opens one from the primary.
+/// What a packet leaves from.
+enum Source {
+    /// This binding's address.
+    Public(&'static mut Way),
+    /// Whatever conntrack gives it, for a flow that came some other way.
+    Foreign,
+    /// Whatever conntrack gives it.
+    Untracked,
+}
+
+/// Puts the cursor on the packet's flow, or on a new one from the primary.
 #[inline(always)]
-fn choose_snat(packet: &Packet, backend: &Backend, snat: &mut Snat) -> Result<(), Reason> {
-    let key = packet.flow_key(backend.workload, Direction::Out);
+fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reason> {
+    flows::aim(scratch, backend.workload, backend.slot, Direction::Out);
+    scratch.reload().flow.seek(&Table);
+    let Scratch { packet, flow, .. } = scratch.reload();
+    let is_error = packet.kind == Kind::IcmpError;
     let opens = match packet.protocol {
         protocol::TCP => packet.tcp_flags.opens(),
-        _ => packet.kind != Kind::EchoReply,
+        _ => !is_error && packet.kind != Kind::EchoReply,
     };
-    if let Some(entry) = flows::find(&key) {
-        let starts_anew = packet.tcp_flags.opens() && !entry.flow().progress.is_opening();
-        if !starts_anew && snat.copy_from_flow(entry) {
-            entry.advance(&key, Direction::Out, packet.tcp_flags);
-            return Ok(());
+    if flow.is_found() {
+        let starts_anew = packet.tcp_flags.opens() && !flow.header.progress().is_opening();
+        let source = match flow.flow.owner == Tag::FOREIGN {
+            true => Some(Source::Foreign),
+            false => recent::way(&flow.flow.public, backend.interface)
+                .filter(|way| flows::came_by(flow, &way.binding))
+                .map(Source::Public),
+        };
+        match source {
+            Some(source) if !starts_anew => return Ok(source),
+            _ if opens => flows::end(flow),
+            _ => return Err(Reason::UnknownFlow),
         }
-        if !opens {
-            return Err(Reason::UnknownFlow);
-        }
-        entry.end(&key);
     }
     // A reply whose flow was evicted is dropped rather than sent from the wrong address.
-    if !opens && !backend.sole.is_set() {
+    let is_surely_the_primarys = backend.sole.is_set() && !backend.lacks_primary.is_set();
+    if is_error || (!opens && !is_surely_the_primarys) {
         return Err(Reason::UnknownFlow);
     }
-    snat.binding = maps::binding(&backend.primary).filter(|primary| primary.workload == backend.workload);
-    match snat.binding {
-        Some(primary) if !primary.suspended.is_set() => {
-            flows::open_outbound(&key, primary.tag, &backend.primary, packet.tcp_flags)
-        }
-        _ => Ok(()),
+    let primary = recent::way(&backend.address, backend.interface);
+    match primary.filter(|way| way.binding.workload == backend.workload && !backend.lacks_primary.is_set()) {
+        Some(way) if way.binding.suspended.is_set() => Err(Reason::Suspended),
+        Some(way) => flows::open_outbound(flow, packet, way.binding.tag, &backend.address)
+            .map(|()| Source::Public(way)),
+        None if opens => Ok(Source::Untracked),
+        None => Err(Reason::UnknownFlow),
     }
 }
 
 #[inline(always)]
-fn choose_snat_for_error(inner: &Packet, backend: &Backend, snat: &mut Snat) -> Result<(), Reason> {
-    match flows::find(&inner.flow_key(backend.workload, Direction::In)) {
-        Some(entry) if snat.copy_from_flow(entry) => Ok(()),
-        _ => Err(Reason::UnknownFlow),
-    }
-}
-
-impl Snat {
-    /// Takes the flow's address and port. False if that address has been detached.
-    #[inline(always)]
-    fn copy_from_flow(&mut self, entry: flows::Entry) -> bool {
-        if entry.flow().owner != Tag::FOREIGN {
-            self.binding = entry.binding();
-            if self.binding.is_none() {
-                return false;
-            }
-            self.public = entry.flow().public;
-        }
-        self.peer_port = entry.flow().peer_port;
-        true
-    }
-}
-
-#[inline(always)]
-fn send(
-    skb: &Skb,
-    packet: &Packet,
-    inner: &Packet,
-    binding: &Binding,
-    snat: &Snat,
-) -> Result<Outcome, Reason> {
-    if binding.suspended.is_set() {
+fn send(skb: &Skb, scratch: &mut Scratch, way: &mut Way) -> Result<Outcome, Reason> {
+    if way.binding.suspended.is_set() {
         return Err(Reason::Suspended);
     }
-    restore_ports(skb, packet, inner, &snat.public, snat.peer_port)?;
-    let key = FibKey::from_public(&snat.public, packet, binding.interface);
-    if let Some(hop) = fast_path::next_hop(skb, packet, &key).filter(|hop| hop.is_uplink()) {
-        rewrite::forward(skb, packet, Side::Source, &snat.public)?;
-        hop.redirect();
+    filter::check_open_flow(&scratch.flow, &way.binding)?;
+    advance(skb, scratch)?;
+    if let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), way).filter(|hop| hop.is_uplink()) {
+        let Scratch { packet, flow, .. } = scratch.reload();
+        rewrite::forward(skb, packet, Side::Source, &flow.flow.public)?;
+        hop.redirect(skb);
         return Ok(Outcome::OutFastPath);
     }
+    let (packet, binding) = (&scratch.packet, &way.binding);
     // In the stack, nftables sets the source that the backend and the mark ask for. It does so
     // after reassembly, so fragments that come before their first one get the same address.
     if packet.source != binding.backend {
         rewrite::address(skb, packet, Side::Source, &binding.backend)?;
     }
     skb.set_mark(binding.tag.mark());
-    Ok(Outcome::Passed)
+    Ok(Outcome::OutStack)
 }
 
-/// Gives the peer its real port back; in an ICMP error's inner packet, also the `public` address.
+/// Notes the packet in its flow, and gives the peer its real port back. An ICMP error's
+/// inner packet also gets back the address that the peer used.
 #[inline(always)]
-fn restore_ports(
-    skb: &Skb,
-    packet: &Packet,
-    inner: &Packet,
-    public: &Address,
-    peer_port: Port,
-) -> Result<(), Reason> {
-    match packet.kind {
-        Kind::IcmpError => rewrite::inner_packet(skb, packet, inner, Side::Destination, public, peer_port),
-        _ => rewrite::port(skb, packet, Side::Destination, peer_port),
+fn advance(skb: &Skb, scratch: &mut Scratch) -> Result<(), Reason> {
+    let Scratch { packet, inner, flow, alias, .. } = scratch;
+    if packet.kind == Kind::IcmpError {
+        let called = if flow.flow.owner == Tag::FOREIGN { &inner.destination } else { &flow.flow.public };
+        return rewrite::inner_packet(skb, inner, Side::Destination, called, flow.flow.peer_port);
     }
+    flows::set_progress(flow, alias, flow.header.progress().after(Direction::Out, packet.tcp_flags));
+    rewrite::port(skb, packet, Side::Destination, flow.flow.peer_port)
 }

@@ -1,7 +1,9 @@
 //! One descriptor for every packet: its IP header, its transport, and an ICMP error's inner packet.
 
 use bytemuck::Pod;
-use mooring_ebpf::{Address, Direction, FlowKey, Port, Reason, Style, Tag, TcpFlags, Traffic, protocol};
+use mooring_ebpf::{
+    Address, Direction, FlowKey, Hints, Port, Reason, Style, Tag, TcpFlags, Traffic, protocol,
+};
 
 use crate::{
     checksum,
@@ -9,6 +11,7 @@ use crate::{
         ETHERTYPE_IPV4, ETHERTYPE_IPV6, Extension, ICMP_LEN, Ipv4, Ipv6, TCP_MIN_LEN, UDP_LEN, icmp, icmpv6,
     },
     skb::{ETHERNET_LEN, Skb},
+    words::write_words,
 };
 
 /// The longest chain of IPv6 extension headers that is followed.
@@ -46,6 +49,7 @@ pub(crate) enum Kind {
 }
 
 /// An IP header with the transport header after it. Offsets count from the start of the frame.
+#[repr(C, align(8))]
 pub(crate) struct Packet {
     pub(crate) source: Address,
     pub(crate) destination: Address,
@@ -68,6 +72,39 @@ pub(crate) struct Packet {
     pub(crate) tcp_len: u8,
     /// Whether the IP header makes sense. It matters only once the packet proves to be ours.
     is_valid: bool,
+}
+
+/// A first look at every packet of the node, which reads only one address and makes no call.
+/// False if the packet is surely none of ours.
+#[inline(always)]
+pub(crate) fn may_be_ours(skb: &Skb, side: Side, hints: &Hints) -> bool {
+    // An error about a backend's flow may come from any router of the pod network.
+    let is_error = |is_icmp| side == Side::Source && is_icmp;
+    let looked = match skb.ether_type() {
+        Some(ETHERTYPE_IPV4) => skb.with_ip_header(|ip: &Ipv4| {
+            let address = Address::v4(if side == Side::Source { ip.source } else { ip.destination });
+            hints.may_be_ours(&address) || is_error(ip.protocol == protocol::ICMP)
+        }),
+        Some(ETHERTYPE_IPV6) => skb.with_ip_header(|ip: &Ipv6| {
+            let address = if side == Side::Source { &ip.source } else { &ip.destination };
+            hints.may_be_ours(address) || is_error(ip.next_header == protocol::ICMPV6)
+        }),
+        _ => Some(false),
+    };
+    looked.unwrap_or(true)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Side {
+    Source,
+    Destination,
+}
+
+impl Side {
+    #[inline(always)]
+    pub(crate) fn opposite(self) -> Self {
+        if self == Self::Source { Self::Destination } else { Self::Source }
+    }
 }
 
 impl Packet {
@@ -119,7 +156,7 @@ impl Packet {
     fn read_inner(&self, skb: &Skb, inner: &mut Self) -> Result<(), Reason> {
         inner.is_v6 = self.is_v6;
         inner.at = self.transport_at + ICMP_LEN;
-        inner.read_ip(skb)?;
+        inner.read_inner_ip(skb)?;
         inner.end = self.end;
         inner.read_transport(skb)?;
         match inner.kind {
@@ -129,6 +166,12 @@ impl Packet {
             _ if inner.source != self.destination => Err(Reason::Malformed),
             _ => Ok(()),
         }
+    }
+
+    /// Has a frame of its own, so that its copy of the header is gone before the extensions are followed.
+    #[inline(never)]
+    fn read_inner_ip(&mut self, skb: &Skb) -> Result<(), Reason> {
+        self.read_ip(skb)
     }
 
     #[inline(always)]
@@ -145,8 +188,7 @@ impl Packet {
     fn read_ipv4(&mut self, skb: &Skb) -> Result<(), Reason> {
         let ip: Ipv4 = skb.load(self.at)?;
         let header_len = u32::from(ip.version_and_len & 0xf) * 4;
-        self.source = Address::v4(ip.source);
-        self.destination = Address::v4(ip.destination);
+        self.set_addresses(Address::v4(ip.source), Address::v4(ip.destination));
         self.transport_at = self.at + header_len;
         self.end = self.at + u32::from(u16::from_be(ip.total_len));
         self.has_options = ip.version_and_len != Ipv4::NO_OPTIONS;
@@ -170,8 +212,8 @@ impl Packet {
         let first_word = u16::from_be(ip.version_and_class);
         // A mapped address in an IPv6 header must not pass for the IPv4 address that it spells.
         let mapped = ip.source.is_v4() || ip.destination.is_v4();
-        self.source = if ip.source.is_v4() { DISCARD } else { ip.source };
-        self.destination = if ip.destination.is_v4() { DISCARD } else { ip.destination };
+        let unmapped = |address: Address| if address.is_v4() { DISCARD } else { address };
+        self.set_addresses(unmapped(ip.source), unmapped(ip.destination));
         self.transport_at = self.at + size_of::<Ipv6>() as u32;
         self.end = self.transport_at + u32::from(u16::from_be(ip.payload_len));
         self.hop_limit = ip.hop_limit;
@@ -181,6 +223,12 @@ impl Packet {
         self.fragment = Fragment::Whole;
         self.is_valid = !mapped && first_word >> 12 == 6;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn set_addresses(&mut self, source: Address, destination: Address) {
+        write_words::<_, 2>(&mut self.source, source);
+        write_words::<_, 2>(&mut self.destination, destination);
     }
 
     #[inline(always)]

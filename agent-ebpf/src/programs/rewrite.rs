@@ -7,8 +7,8 @@ use mooring_ebpf::{Address, Port, Reason, protocol};
 
 use crate::{
     checksum::{self, Delta},
-    headers::{Ipv4, Ipv6, offset},
-    packet::{Fragment, Kind, Packet},
+    headers::{ICMP_LEN, Ipv4, Ipv6, offset},
+    packet::{Fragment, Kind, Packet, Side},
     skb::Skb,
 };
 
@@ -21,26 +21,13 @@ const IPV6_ADDRESS_LEN: u32 = 16;
 const ONE_TTL: u16 = u16::from_ne_bytes([1, 0]);
 const ONE_HOP: u16 = u16::from_ne_bytes([0, 1]);
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Side {
-    Source,
-    Destination,
-}
-
-impl Side {
-    #[inline(always)]
-    fn opposite(self) -> Self {
-        if self == Self::Source { Self::Destination } else { Self::Source }
-    }
-}
-
 #[inline(never)]
 pub(crate) fn address(skb: &Skb, packet: &Packet, side: Side, new: &Address) -> Result<(), Reason> {
     let delta = store_address(skb, packet, side, new)?;
     update_pseudo_header(skb, packet, delta)
 }
 
-/// Changes an address and lowers the hop limit, in a packet that [`crate::fast_path::next_hop`] accepted.
+/// Changes an address and lowers the hop limit, in a packet that the fast path has a next hop for.
 #[inline(always)]
 pub(crate) fn forward(skb: &Skb, packet: &Packet, side: Side, new: &Address) -> Result<(), Reason> {
     let delta = Delta::address(address_of(packet, side), new);
@@ -86,10 +73,9 @@ fn remap(skb: &Skb, packet: &Packet, side: Side, new: Port) -> Result<(), Reason
 }
 
 /// In an ICMP error's inner packet, changes the address of `side` and the port of the other.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn inner_packet(
     skb: &Skb,
-    error: &Packet,
     inner: &Packet,
     side: Side,
     address: &Address,
@@ -116,7 +102,7 @@ pub(crate) fn inner_packet(
             total = total + Delta::word(old, new);
         }
     }
-    skb.update_l4_checksum(error.transport_at + offset::ICMP_CHECKSUM, total, 0)
+    skb.update_l4_checksum(inner.at - ICMP_LEN + offset::ICMP_CHECKSUM, total, 0)
 }
 
 #[inline(always)]

@@ -87,6 +87,13 @@ impl Skb {
         }
     }
 
+    /// Looks at the start of the IP header, if it is in the packet's unpaged part.
+    #[inline(always)]
+    pub(crate) fn with_ip_header<T: Pod, R>(&self, look: impl FnOnce(&T) -> R) -> Option<R> {
+        // SAFETY: the bytes are in the packet, any are a valid `T`, and `look` calls nothing that moves them.
+        self.linear::<T>(ETHERNET_LEN).map(|header| look(unsafe { &*header }))
+    }
+
     /// Changes the start of the IP header in place. The caller updates the checksums.
     #[inline(always)]
     pub(crate) fn edit_ip_header<T: Pod>(&self, edit: impl FnOnce(&mut T)) -> Result<(), Reason> {

@@ -15,7 +15,14 @@ use prometheus::{
     register_int_counter_vec_with_registry, register_int_gauge_vec_with_registry,
 };
 
-use crate::{datapath::fastpath::FlowTables, desired::Desired, inspect::Inspection, plan::Binding};
+use tokio::sync::watch::Receiver;
+
+use crate::{
+    datapath::{fastpath::FlowTable, flows::Losses, netfilter::conntrack},
+    desired::Desired,
+    inspect::Inspection,
+    plan::{Binding, workload_tag},
+};
 
 #[derive(Clone)]
 pub(crate) struct Metrics {
@@ -23,6 +30,7 @@ pub(crate) struct Metrics {
     pub(crate) programming: Histogram,
     pub(crate) errors: IntCounter,
     known: Arc<Mutex<Known>>,
+    losses: Receiver<Losses>,
 }
 
 /// What the kernel cannot tell.
@@ -33,7 +41,7 @@ struct Known {
 }
 
 impl Metrics {
-    pub(crate) fn new(node_name: &str) -> Result<Self> {
+    pub(crate) fn new(node_name: &str, losses: Receiver<Losses>) -> Result<Self> {
         Ok(Self {
             node_name: node_name.into(),
             programming: Histogram::with_opts(histogram_opts!(
@@ -46,6 +54,7 @@ impl Metrics {
                 "Readings and changes that the kernel refused.",
             )?,
             known: Arc::default(),
+            losses,
         })
     }
 
@@ -67,6 +76,7 @@ impl Metrics {
             describe_node(&registry, &node)?;
         }
         describe_flow_tables(&registry)?;
+        describe_losses(&registry, &self.losses.borrow().clone(), &desired)?;
         Ok(registry)
     }
 }
@@ -112,6 +122,17 @@ fn describe_traffic(registry: &Registry, kernel: &Inspection, desired: &Desired)
     Ok(())
 }
 
+fn describe_losses(registry: &Registry, losses: &Losses, desired: &Desired) -> Result<()> {
+    let options = opts!("mooring_workload_flows_lost_total", "Flows evicted or refused for want of a share.");
+    let lost = register_int_counter_vec_with_registry!(options, &["namespace", "workload"], registry)?;
+    for workload in desired.maps.values().map(|map| &map.spec.workload) {
+        if let Some(&total) = losses.totals.get(&workload_tag(workload)) {
+            lost.with_label_values(&[&workload.namespace, &workload.name]).inc_by(total);
+        }
+    }
+    Ok(())
+}
+
 fn gauge(registry: &Registry, name: &str, help: &str, labels: &[&str]) -> Result<IntGaugeVec> {
     Ok(register_int_gauge_vec_with_registry!(opts!(name, help), labels, registry)?)
 }
@@ -135,14 +156,13 @@ fn describe_node(registry: &Registry, node: &NATNodeStatus) -> Result<()> {
 fn describe_flow_tables(registry: &Registry) -> Result<()> {
     let used = gauge(registry, "mooring_agent_flows", "Entries in each flow table.", &["table"])?;
     let capacity = gauge(registry, "mooring_agent_max_flows", "The size of each flow table.", &["table"])?;
-    let conntrack = |name| {
-        let text = std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")).ok()?;
-        text.trim().parse().ok()
-    };
-    let conntrack = conntrack("count").zip(conntrack("max")).map(|(used, size)| ("conntrack", used, size));
-    // The nftables datapath has no such tables.
-    let in_ebpf = FlowTables::open().and_then(|tables| tables.usage()).unwrap_or_default();
-    for (table, entries, size) in in_ebpf.into_iter().chain(conntrack) {
+    let conntrack = conntrack::usage().map(|(used, size)| ("conntrack", used, size));
+    // The nftables datapath has no such table.
+    let in_ebpf = FlowTable::open().into_iter().flat_map(|table| {
+        let parts = ["confirmed", "transient"].into_iter().zip(table.usage());
+        parts.map(move |(name, used)| (name, used as u32, table.max_flows()))
+    });
+    for (table, entries, size) in in_ebpf.chain(conntrack) {
         used.with_label_values(&[table]).set(i64::from(entries));
         capacity.with_label_values(&[table]).set(i64::from(size));
     }

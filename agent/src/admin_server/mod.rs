@@ -12,10 +12,10 @@ use kube::Client;
 pub(crate) use metrics::Metrics;
 use mooring_api::nat::PodRef;
 use mooring_daemon::{AdminServer, Health, Page, Refusal, Reply};
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, sync::watch::Receiver};
 
 use crate::{
-    datapath::flows::{Flows, MAX_LISTED},
+    datapath::flows::{Flows, Losses, MAX_LISTED},
     inspect,
 };
 
@@ -52,8 +52,9 @@ impl Admin {
         node_name: &str,
         client: &Client,
         flows: Flows,
+        losses: Receiver<Losses>,
     ) -> Result<Self> {
-        let (health, metrics) = (Health::default(), Metrics::new(node_name)?);
+        let (health, metrics) = (Health::default(), Metrics::new(node_name, losses)?);
         health.serve((Ipv4Addr::LOCALHOST, listeners.probe_port).into())?;
         let shown = metrics.clone();
         let endpoint = (listeners.address, listeners.port).into();

@@ -150,7 +150,12 @@ impl<K: Kernel> Dataplane<K> {
             self.entries.replace(entries::shared(&earlier), entries::shared(plan));
             self.entries.replace(encode(&old), encode(&new));
         }
-        for Binding { address, backend, egress, suspended, .. } in new.iter().flat_map(|it| &it.bindings) {
+        for Binding { address, backend, egress, suspended, filter, .. } in
+            new.iter().flat_map(|it| &it.bindings)
+        {
+            if earlier.bindings.get(address).is_some_and(|old| old.filter != *filter) {
+                self.adopted.remove(address);
+            }
             debug!(%address, %backend, egress, suspended, %datapath, "programming");
         }
     }
@@ -159,7 +164,7 @@ impl<K: Kernel> Dataplane<K> {
     async fn apply_translation(&mut self, plan: &Plan, host: &Host, errors: &mut Vec<Error>) -> Result<()> {
         if !self.works {
             // A migration must find the flows that the kernel translates, even if no write succeeds.
-            self.share_continuing_flows(plan);
+            self.kernel.share_flows(self.held.clone(), plan);
         }
         self.install_rules(plan).await?;
         self.retire(plan)?;
@@ -183,14 +188,11 @@ impl<K: Kernel> Dataplane<K> {
         Ok(())
     }
 
-    fn share_continuing_flows(&self, plan: &Plan) {
-        let continues = |new: &Binding| self.held.get(&new.address).is_some_and(|old| old.continues_as(new));
-        self.kernel.share_flows(select(&plan.bindings, continues).into(), plan);
-    }
-
     async fn install_rules(&mut self, plan: &Plan) -> Result<()> {
-        let ruleset = Ruleset { datapath: self.datapath, routes_by_source: plan.routes_by_source };
-        let (script, tables) = (plan::tag(ruleset.batch()).0, &self.actual.tables);
+        let guards_bridges = plan.backends.values().any(|it| it.is_bridged && it.only_entrance().is_some());
+        let ruleset =
+            Ruleset { datapath: self.datapath, routes_by_source: plan.routes_by_source, guards_bridges };
+        let (script, tables) = (plan::tag(ruleset.batches().concat()).0, &self.actual.tables);
         if tables.is_garbled {
             self.write(Write::RemoveTables, plan)?;
         } else if tables.are_present && self.installed == Some((script, tables.rules_digest)) {
@@ -216,7 +218,6 @@ impl<K: Kernel> Dataplane<K> {
         }
         ending.iter().for_each(|address| debug!(%address, "withdrawing"));
         Arc::make_mut(&mut self.held).retain(|address, _| !ending.contains(address));
-        self.share_continuing_flows(plan);
 
         let binds =
             |entry: &Entry| matches!(*entry, Entry::Binding(address, _) if ending.contains(&address.into()));

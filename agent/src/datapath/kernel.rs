@@ -43,11 +43,12 @@ pub(crate) enum Write<'a> {
     Entries(&'a Changes<Entry>),
     /// Takes the eBPF programs off the node. The flows of these bindings go to conntrack with the next `AdoptFlows`.
     RemoveFastPath(&'a Arc<Bindings>),
-    /// Ends every flow through these addresses.
+    /// Ends every flow through these addresses. None is taken in for them afterwards.
     EndFlows(&'a BTreeSet<IpAddr>),
     /// Keeps the fast path from capturing the open connections of these bindings' backends, which are new to it.
     SpareFlows(&'a Bindings),
-    /// Clears the conntrack entries from before these bindings were programmed, and adopts those that can go on.
+    /// Clears the conntrack entries from before these bindings were programmed, adopts those that can go on,
+    /// and stops those that the filters refuse.
     AdoptFlows(&'a Bindings),
 }
 

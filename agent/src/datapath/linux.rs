@@ -19,7 +19,7 @@ use super::{
     fastpath::{self, Hook, PinnedMaps, Programs},
     flows::{Flows, MAX_LISTED},
     kernel::{Kernel, Reading, Write},
-    netfilter::{self, Monitor, Socket, Survey, Tables, conntrack::Conntrack, survey},
+    netfilter::{self, Monitor, Socket, Survey, Tables, survey},
     routing::{Phase, Router},
 };
 use crate::{
@@ -144,14 +144,15 @@ impl Kernel for Linux {
             (Write::RemoveFastPath(held), _) => {
                 self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges);
                 self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED)?;
+                self.flows.serve(Datapath::Nftables, held.clone(), &plan.ranges);
                 fastpath::remove()?;
                 self.programs = None;
                 Ok(())
             }
             (Write::EndFlows(addresses), programs) => {
+                self.flows.end(addresses, plan)?;
                 programs.iter().for_each(|programs| programs.sweeper.sweep_soon());
-                // The fast path's flows have ended with their binding.
-                Conntrack::open()?.forget(|flow| flow.uses_any(addresses))
+                Ok(())
             }
             (Write::SpareFlows(newcomers), _) => self.flows.spare(newcomers, plan),
             (Write::AdoptFlows(arrived), _) => {

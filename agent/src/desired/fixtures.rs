@@ -34,6 +34,7 @@ pub(crate) fn map<const N: usize>(name: &str, backend: &str, addresses: [Entry; 
         backends: vec![ip(backend)],
         sandbox: String::new(),
         running_since: None,
+        ended_at: None,
         role: Role::Active,
         peers: Vec::new(),
         addresses: addresses.into(),

@@ -25,8 +25,23 @@ pub(crate) use watch::{Listed, Unreadable, Watched, watch};
 /// NATMaps by name.
 pub(crate) type NatMaps = BTreeMap<String, Arc<NATMap>>;
 
-/// The addresses shared with each other node.
-pub(crate) type Peers = BTreeMap<String, Vec<IpAddr>>;
+/// What is shared with each other node.
+pub(crate) type Peers = BTreeMap<String, Vec<SharedMap>>;
+
+/// One generation of a NATMap that has peers.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct SharedMap {
+    uid: Option<String>,
+    generation: Option<i64>,
+    pub(crate) addresses: Vec<IpAddr>,
+}
+
+impl SharedMap {
+    pub(crate) fn of(map: &NATMap) -> Self {
+        let addresses = map.spec.addresses.iter().map(|entry| entry.address).collect();
+        Self { uid: map.metadata.uid.clone(), generation: map.metadata.generation, addresses }
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Desired {
@@ -73,10 +88,9 @@ impl Desired {
 
     pub(crate) fn peers(&self) -> Peers {
         let mut peers = Peers::new();
-        for spec in self.maps.values().map(|map| &map.spec).filter(|spec| !spec.addresses.is_empty()) {
-            for node in &spec.peers {
-                let shared = peers.entry(node.clone()).or_default();
-                shared.extend(spec.addresses.iter().map(|entry| entry.address));
+        for map in self.maps.values().filter(|map| !map.spec.addresses.is_empty()) {
+            for node in &map.spec.peers {
+                peers.entry(node.clone()).or_default().push(SharedMap::of(map));
             }
         }
         peers

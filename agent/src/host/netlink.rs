@@ -31,7 +31,7 @@ pub(crate) const PROTOCOL: RouteProtocol = RouteProtocol::Other(109);
 
 const LOCAL_TABLE: u32 = 255;
 
-pub(crate) struct Netlink(Handle);
+pub(crate) struct Netlink(pub(super) Handle);
 
 /// What the kernel would do with a packet.
 #[derive(Clone, Debug, PartialEq)]
@@ -308,7 +308,7 @@ fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
     })
 }
 
-fn ip(address: &RouteAddress) -> Option<IpAddr> {
+pub(super) fn ip(address: &RouteAddress) -> Option<IpAddr> {
     match address {
         RouteAddress::Inet(v4) => Some((*v4).into()),
         RouteAddress::Inet6(v6) => Some((*v6).into()),
@@ -316,7 +316,7 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-fn family(family: AddressFamily) -> Option<Family> {
+pub(super) fn family(family: AddressFamily) -> Option<Family> {
     match family {
         AddressFamily::Inet => Some(Family::IPv4),
         AddressFamily::Inet6 => Some(Family::IPv6),

@@ -64,6 +64,21 @@ impl Sysctls {
         Ok(())
     }
 
+    /// The kernel keeps 4 MiB of incomplete datagrams for 30 or 60 s, so a trickle of them stops all reassembly.
+    /// With these settings, a workload that uses its whole ration of fragments takes about a fifth of the room.
+    pub(crate) fn ready_reassembly(&self, family: Family) -> Result<()> {
+        const ROOM: u64 = 256 << 20;
+        const SECONDS: u64 = 2;
+        let [room, seconds] = match family {
+            Family::IPv4 => ["net/ipv4/ipfrag_high_thresh", "net/ipv4/ipfrag_time"],
+            Family::IPv6 => {
+                ["net/netfilter/nf_conntrack_frag6_high_thresh", "net/netfilter/nf_conntrack_frag6_timeout"]
+            }
+        };
+        self.set(room.into(), &ROOM.max(self.read(room)?.parse()?).to_string())?;
+        self.set(seconds.into(), &SECONDS.min(self.read(seconds)?.parse()?).to_string())
+    }
+
     pub(crate) fn restore(&self) -> Result<()> {
         for (key, value) in originals() {
             match fs::write(self.root.join(&key), value) {

@@ -24,6 +24,8 @@ pub(crate) struct Binding {
     pub(crate) filter: Filter,
     pub(crate) egress: bool,
     pub(crate) suspended: bool,
+    /// Whether other nodes serve it too.
+    pub(crate) migrating: bool,
 }
 
 impl Binding {
@@ -33,17 +35,27 @@ impl Binding {
             address: entry.address,
             backend,
             tag: tag(format!("{}/{}/{namespace}/{uid}", entry.address, entry.service.uid)),
-            workload: tag(format!("{namespace}/{uid}")),
+            workload: workload_tag(workload),
             filter: entry.filter.normalised(Family::of(entry.address)),
             egress: entry.egress,
             suspended: entry.suspended,
+            migrating: false,
         }
     }
 
     /// One that allows nothing and belongs to nobody, for a reader of the kernel to fill in.
     pub(crate) fn closed(address: IpAddr, backend: IpAddr) -> Self {
         let (tag, workload) = (Tag(0), Tag(0));
-        Self { address, backend, tag, workload, filter: Filter::default(), egress: false, suspended: false }
+        Self {
+            address,
+            backend,
+            tag,
+            workload,
+            filter: Filter::default(),
+            egress: false,
+            suspended: false,
+            migrating: false,
+        }
     }
 
     /// Whether flows opened under `self` may go on under `next`.
@@ -51,6 +63,10 @@ impl Binding {
         // nftables holds only a tag's mark.
         self.backend == next.backend && self.tag.mark() == next.tag.mark()
     }
+}
+
+pub(crate) fn workload_tag(Workload { namespace, uid, .. }: &Workload) -> Tag {
+    tag(format!("{namespace}/{uid}"))
 }
 
 /// Tags are stored in the kernel, so a change to this function, or to what it is given, ends every open flow.

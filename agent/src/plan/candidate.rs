@@ -142,6 +142,7 @@ impl Context<'_> {
             interface.and_then(|index| host.links.get(&index)).is_some_and(|link| link.is_bridge);
         let mut binding = Binding::new(&map.spec.workload, entry, backend);
         binding.suspended |= interface.is_none();
+        binding.migrating = !map.spec.peers.is_empty();
         let links = host.links_holding(entry.address).collect();
         Ok(Some(Translation { binding, access: Access { interface, pod, is_bridged }, links }))
     }

@@ -84,6 +84,7 @@ impl Node {
             datapath: Datapath::Ebpf,
             uplinks: &self.uplinks,
             max_addresses: self.max_addresses,
+            over_share: &Default::default(),
         };
         super::plan(inputs, &mut Cache::default())
     }

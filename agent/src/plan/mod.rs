@@ -22,7 +22,7 @@ use std::{
 };
 
 use ahash::{AHashMap, AHashSet};
-pub(crate) use binding::{Binding, Bindings, tag};
+pub(crate) use binding::{Binding, Bindings, tag, workload_tag};
 pub(crate) use candidate::Cache;
 use candidate::{Candidate, Translation};
 pub(crate) use dad::Dad;
@@ -57,6 +57,7 @@ pub(crate) struct Inputs<'a> {
     pub(crate) datapath: Datapath,
     pub(crate) uplinks: &'a [Uplink],
     pub(crate) max_addresses: usize,
+    pub(crate) over_share: &'a BTreeSet<Tag>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -68,6 +69,8 @@ pub(crate) struct Plan {
     /// Where an address waits for duplicate address detection. Until then it is not served at all.
     pub(crate) tentative: BTreeSet<Proxy>,
     pub(crate) uplinks: BTreeSet<Index>,
+    /// Those of them that the fast path can use.
+    pub(crate) ethernet_uplinks: BTreeSet<Index>,
     /// The next hops of the default routes.
     pub(crate) gateways: BTreeSet<IpAddr>,
     pub(crate) ranges: Ranges,
@@ -76,6 +79,8 @@ pub(crate) struct Plan {
     pub(crate) routes_by_source: bool,
     /// Whether cozy-proxy's table is to go, and its flows to be adopted.
     pub(crate) takes_over: bool,
+    /// The addresses and backends of the workloads that are over their share of the flows.
+    pub(crate) over_share: BTreeSet<IpAddr>,
     /// Why entries are not served, by NATMap name and address.
     pub(crate) failures: BTreeMap<(String, IpAddr), Failure>,
 }
@@ -89,6 +94,13 @@ pub(crate) struct Access {
     pub(crate) pod: Option<Index>,
     /// Whether that interface is a bridge.
     pub(crate) is_bridged: bool,
+}
+
+impl Access {
+    /// Its pod's veth, if the node can tell that a packet came by that and not by another pod's.
+    pub(crate) fn only_entrance(&self) -> Option<Index> {
+        self.pod.filter(|_| self.is_bridged || self.pod == self.interface)
+    }
 }
 
 pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
@@ -121,7 +133,11 @@ pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
     plan.uplinks.extend(plan.routing.proxies.iter().map(|proxy| proxy.interface));
     // Someone else may announce an address on a link that has no default route.
     plan.uplinks.extend(taken.links.difference(&plan.backend_interfaces()));
+    plan.ethernet_uplinks =
+        plan.uplinks.iter().copied().filter(|&index| inputs.host.is_ethernet(index)).collect();
     plan.ranges = Ranges::new(&inputs.desired.node.config, inputs.host, plan.bindings.keys().copied());
+    let over_share = plan.bindings.values().filter(|it| inputs.over_share.contains(&it.workload));
+    plan.over_share = over_share.flat_map(|it| [it.address, it.backend]).collect();
     let ruled = || inputs.host.ruled_sources.iter().chain(inputs.uplinks.iter().map(|uplink| &uplink.cidr));
     plan.routes_by_source = plan.bindings.keys().any(|address| ruled().any(|range| range.contains(address)));
     plan

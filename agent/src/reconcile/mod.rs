@@ -17,6 +17,7 @@ use mooring_api::{
     Family,
     nat::{Datapath, FailureReason, NATMap, Problem},
 };
+use mooring_ebpf::Tag;
 use tracing::{debug, info, warn};
 
 use crate::{
@@ -57,6 +58,8 @@ pub(crate) struct Reconciler<K> {
     last_host_plan: (Instant, Duration),
     veths: VethBindings,
     pub(crate) dad: Dad,
+    /// The workloads that are over their share of the flows.
+    pub(crate) over_share: BTreeSet<Tag>,
     cache: Cache,
     pub(crate) plan: Arc<Plan>,
     /// What planning found wrong with the node.
@@ -80,6 +83,7 @@ impl<K: Kernel> Reconciler<K> {
             last_host_plan: (Instant::now(), Duration::ZERO),
             veths,
             dad: Dad::default(),
+            over_share: BTreeSet::new(),
             cache: Cache::default(),
             plan: Arc::default(),
             problems: Vec::new(),
@@ -215,6 +219,7 @@ impl<K: Kernel> Reconciler<K> {
             datapath: self.choice.datapath,
             uplinks: &self.options.uplinks,
             max_addresses: self.options.max_addresses,
+            over_share: &self.over_share,
         };
         let plan = plan::plan(inputs, &mut self.cache);
         for proxy in plan.tentative.difference(&self.plan.tentative) {

@@ -69,7 +69,7 @@ async fn one_more_address_takes_the_same_writes_on_a_full_node() {
         writes.push(agent.writes(&maps).await);
     }
     assert_eq!(writes[0], writes[1]);
-    assert!(writes[0].contains(&("Entries", 3)), "{writes:?}");
+    assert!(writes[0].contains(&("Entries", 6)), "{writes:?}");
 }
 
 #[tokio::test]

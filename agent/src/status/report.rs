@@ -1,6 +1,6 @@
 //! Builds the statuses of NATMaps, and parts of the NATNode's, from the outcome of a reconcile.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use itertools::Itertools;
@@ -15,8 +15,8 @@ use mooring_api::{
 
 use super::writer::MapStatus;
 use crate::{
-    datapath::Confirmation,
-    desired::Unreadable,
+    datapath::{Confirmation, flows::Fetched},
+    desired::{SharedMap, Unreadable},
     host::Host,
     plan::{self, Dad, Plan, Uplink},
 };
@@ -25,27 +25,30 @@ use crate::{
 const MAX_RESERVED: usize = 1024;
 
 /// The NATMap's next status, if it lacks the one that `confirmation` gives of `plan`.
-pub(crate) fn outdated(
-    map: &Result<Arc<NATMap>, Arc<Unreadable>>,
+pub(crate) fn outdated<'a>(
+    map: &'a Result<Arc<NATMap>, Arc<Unreadable>>,
     plan: &Plan,
     confirmation: &Confirmation,
-    caught_up: &BTreeSet<IpAddr>,
+    fetched: &Fetched,
     now: Timestamp,
 ) -> Option<MapStatus> {
     // A migration's target is ready only once it knows the open flows. A withdrawal never waits for that.
-    let awaits_flows = |spec: &NATMapSpec| {
-        let is_behind =
-            |address: &IpAddr| plan.bindings.contains_key(address) && !caught_up.contains(address);
+    let has_fetched = |map, peer| fetched.get(peer).is_some_and(|maps| maps.contains(&SharedMap::of(map)));
+    let awaits_flows = |map @ NATMap { spec, .. }: &'a NATMap| {
         spec.role == Role::Standby
             && !spec.peers.is_empty()
             && spec.withdrawing.is_empty()
-            && spec.addresses.iter().any(|entry| is_behind(&entry.address))
+            && spec.addresses.iter().any(|entry| plan.bindings.contains_key(&entry.address))
+            && !spec.peers.iter().any(|peer| has_fetched(map, peer))
     };
     let awaits_dad = |spec: &NATMapSpec| spec.addresses.iter().any(|entry| plan.is_tentative(entry.address));
     match map {
-        Ok(map) if awaits_flows(&map.spec) || awaits_dad(&map.spec) => None,
+        Ok(map) if awaits_flows(map) || awaits_dad(&map.spec) => None,
         Ok(map) => {
-            new_status(map, plan, confirmation, now).map(|status| MapStatus::new(&map.metadata, status))
+            let peers = map.spec.peers.iter().filter(|_| map.spec.role == Role::Active);
+            let has_flows_of = peers.filter(|&peer| has_fetched(map, peer)).cloned().collect();
+            new_status(map, plan, confirmation, has_flows_of, now)
+                .map(|status| MapStatus::new(&map.metadata, status))
         }
         Err(unreadable) => Some(MapStatus::new(&unreadable.metadata, unreadable_status(unreadable))),
     }
@@ -56,6 +59,7 @@ fn new_status(
     map: &NATMap,
     plan: &Plan,
     confirmation: &Confirmation,
+    has_flows_of: Vec<String>,
     now: Timestamp,
 ) -> Option<NATMapStatus> {
     let outcomes =
@@ -66,6 +70,7 @@ fn new_status(
     let says_programmed = |status: &NATMapStatus| {
         status.observed_generation == map.metadata.generation
             && status.addresses == outcomes
+            && status.has_flows_of == has_flows_of
             && condition::is_true(&status.conditions, PROGRAMMED)
     };
     let failure = outcomes.iter().find_map(|outcome| outcome.failure.as_ref());
@@ -90,6 +95,7 @@ fn new_status(
     if remnant.is_none() {
         status.observed_generation = map.metadata.generation;
         status.addresses = outcomes;
+        status.has_flows_of = has_flows_of;
     }
     (map.status.as_ref() != Some(&status)).then_some(status)
 }
@@ -111,7 +117,14 @@ fn outcome(map: &NATMap, entry: &Entry, plan: &Plan, confirmation: &Confirmation
     let refused = plan.failures.get(&(map.name_any(), address)).cloned();
     let failure = refused.or_else(unconfirmed).or_else(obstructed);
     let egress = failure.is_none() && plan.bindings.get(&address).is_some_and(|binding| binding.egress);
-    Outcome { address, service_uid: entry.service.uid.clone(), digest: entry.digest.clone(), egress, failure }
+    Outcome {
+        address,
+        service_uid: entry.service.uid.clone(),
+        digest: entry.digest.clone(),
+        egress,
+        over_share: plan.over_share.contains(&address),
+        failure,
+    }
 }
 
 /// Tenants read this, so errors that may name others' addresses stay on the NATNode.
@@ -162,7 +175,7 @@ mod tests {
             errors: errors.into(),
             ..Confirmation::default()
         };
-        new_status(map, &plan, &confirmation, Timestamp::UNIX_EPOCH).unwrap()
+        new_status(map, &plan, &confirmation, Vec::new(), Timestamp::UNIX_EPOCH).unwrap()
     }
 
     #[test]

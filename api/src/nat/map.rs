@@ -54,6 +54,9 @@ pub struct NATMapSpec {
     /// When a container last started in the pod. A sandbox that is younger is another pod's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub running_since: Option<Time>,
+    /// When the pod was found to have ended, if this node only keeps a migrated workload's flows for another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Time>,
     #[serde(default)]
     pub role: Role,
     /// The other nodes that serve this workload, as in a migration. Their agents share flow state.
@@ -181,6 +184,10 @@ pub struct NATMapStatus {
     #[serde(default)]
     #[schemars(length(max = limits::ADDRESSES_PER_WORKLOAD))]
     pub addresses: Vec<Outcome>,
+    /// The peers whose flows an `Active` node has fetched since it saw that generation.
+    #[serde(default)]
+    #[schemars(length(max = NATMap::MAX_PEERS))]
+    pub has_flows_of: Vec<String>,
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -196,6 +203,9 @@ pub struct Outcome {
     /// Whether the kernel sends the workload's new outbound flows from this address.
     #[serde(default)]
     pub egress: bool,
+    /// Whether the workload has lost flows in the last minute, for holding more than its share of the node's.
+    #[serde(default, rename = "overShare", skip_serializing_if = "std::ops::Not::not")]
+    pub over_share: bool,
     /// Absent when the address is programmed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,

@@ -130,6 +130,7 @@ async fn fake_agents(lab: &Lab, maps: &Api<NATMap>, since: String) -> Result<()>
             service_uid: entry.service.uid.clone(),
             digest: entry.digest.clone(),
             egress: entry.egress,
+            over_share: false,
             failure: None,
         };
         let outcomes = map.spec.addresses.iter().map(outcome).collect_vec();

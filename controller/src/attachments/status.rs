@@ -4,7 +4,7 @@ use itertools::Itertools;
 use jiff::SignedDuration;
 use mooring_api::{
     Reason,
-    attachment::{AttachmentPhase, EGRESS_PRIMARY, PROGRAMMED, PROVISIONED, RESOLVED},
+    attachment::{AttachmentPhase, EGRESS_PRIMARY, OVER_SHARE, PROGRAMMED, PROVISIONED, RESOLVED},
     condition::{self, Verdict},
     nat::Role,
 };
@@ -93,6 +93,7 @@ pub(super) fn report(
         let active = maps.max_by_key(|map| (map.spec.role == Role::Active, map.meta.seniority()));
         status.node_name = active.map(|map| map.spec.node_name.clone()).unwrap_or_default();
         verdicts.extend([programmed(cx, service, obstacle), egress_primary(service)]);
+        verdicts.extend(repeat(service, OVER_SHARE));
     } else {
         verdicts.extend(service.and_then(|service| outage(cx, service)));
     }
@@ -102,7 +103,7 @@ pub(super) fn report(
             false if is_detached => AttachmentPhase::Detached,
             false => AttachmentPhase::Pending,
         });
-    condition::drop_stale(&mut status.conditions, &[PROGRAMMED, EGRESS_PRIMARY], &verdicts);
+    condition::drop_stale(&mut status.conditions, &[PROGRAMMED, EGRESS_PRIMARY, OVER_SHARE], &verdicts);
     for verdict in verdicts {
         verdict.record(&mut status.conditions, attachment.meta.generation, cx.now);
     }

@@ -22,6 +22,7 @@ pub(crate) struct NatMap {
     /// Whether the agent has reported on the present generation, and so confirmed its withdrawals.
     pub is_confirmed: bool,
     outcomes: Vec<Outcome>,
+    has_flows_of: Vec<String>,
 }
 
 impl Record for NatMap {
@@ -31,7 +32,7 @@ impl Record for NatMap {
     fn parse(map: NATMap) -> Self {
         let status = map.status.unwrap_or_default();
         let is_confirmed = status.observed_generation == map.metadata.generation;
-        Self { spec: map.spec, is_confirmed, outcomes: status.addresses }
+        Self { spec: map.spec, is_confirmed, outcomes: status.addresses, has_flows_of: status.has_flows_of }
     }
 
     fn links(&self, _: &Meta) -> Vec<Link> {
@@ -61,6 +62,15 @@ impl NatMap {
     /// Whether the agent has programmed `entry` as it now stands.
     pub(crate) fn has_programmed(&self, entry: &Entry) -> bool {
         self.outcome(entry).is_some_and(|outcome| outcome.failure.is_none())
+    }
+
+    /// Whether the agent has fetched this node's flows since it last became the active one.
+    pub(crate) fn has_flows_of(&self, node: &str) -> bool {
+        self.is_confirmed && self.has_flows_of.iter().any(|peer| peer == node)
+    }
+
+    pub(crate) fn is_over_share(&self) -> bool {
+        self.outcomes.iter().any(|outcome| outcome.over_share)
     }
 
     pub(crate) fn service_of(&self, entry: &Entry) -> Key {

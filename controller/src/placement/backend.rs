@@ -40,6 +40,8 @@ pub(super) struct Site {
     pub ips: Vec<IpAddr>,
     pub sandbox: String,
     pub running_since: Option<Timestamp>,
+    /// When its pod was found to have ended, if it only keeps the flows.
+    pub ended_at: Option<Timestamp>,
     pub role: Role,
 }
 
@@ -50,6 +52,7 @@ impl Site {
             ips: pod.ips.clone(),
             sandbox: pod.sandbox.clone(),
             running_since: pod.running_since,
+            ended_at: None,
             role,
         }
     }

@@ -3,15 +3,55 @@
 use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
-use mooring_api::nat::{Role, Workload};
+use mooring_api::nat::{NATMap, Role, Workload, WorkloadKind};
 
+use super::{Backend, Site};
 use crate::{
-    decision::Context,
+    decision::{Context, Plan},
     index::{Link, NatMap, Row},
 };
 
 /// How long a node's silence keeps an address from another workload of the same namespace.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(10);
+
+/// How long a node keeps the flows of a VM that has migrated away, if the other does not fetch them.
+const KEEPS_FLOWS_FOR: SignedDuration = SignedDuration::from_secs(60);
+
+/// Adds the nodes whose pod has ended, and whose flows the active node has yet to fetch. An agent or this
+/// controller may have been down for the whole migration. Flows are of no use once the pod IP has changed.
+pub(super) fn with_flow_keepers(
+    cx: &Context,
+    backend: &Backend,
+    maps: &[&Row<NatMap>],
+    plan: &mut Plan,
+) -> Backend {
+    let active = maps.iter().find(|map| map.spec.node_name == backend.active.node);
+    let mut with_keepers = backend.clone();
+    for spec in maps.iter().map(|map| &map.spec) {
+        let ended_at = spec.ended_at.as_ref().map_or(cx.now, |time| time.0);
+        let gives_up_at = ended_at.saturating_add(KEEPS_FLOWS_FOR).unwrap_or(cx.now);
+        if backend.workload.kind == WorkloadKind::VirtualMachineInstance
+            && backend.sites().all(|site| site.node != spec.node_name)
+            && spec.backends == backend.active.ips
+            && !spec.addresses.is_empty()
+            && cx.now < gives_up_at
+            && with_keepers.others.len() < NATMap::MAX_PEERS
+            && !active.is_some_and(|map| map.has_flows_of(&spec.node_name))
+            && cx.index.nodes.named(&spec.node_name).is_some_and(|node| !node.is_unreachable)
+        {
+            plan.revisit_at(gives_up_at);
+            with_keepers.others.push(Site {
+                node: spec.node_name.clone(),
+                ips: spec.backends.clone(),
+                sandbox: spec.sandbox.clone(),
+                running_since: spec.running_since.as_ref().map(|time| time.0),
+                ended_at: Some(ended_at),
+                role: Role::Draining,
+            });
+        }
+    }
+    with_keepers
+}
 
 /// The other workloads' maps that still list an address.
 pub(super) fn predecessors<'a>(cx: &Context<'a>, workload: &Workload, ip: IpAddr) -> Vec<&'a Row<NatMap>> {

@@ -56,7 +56,8 @@ pub(crate) fn reconcile(cx: &Context, workload: &Workload, nominees: &[Key], pla
     }
 
     let backend = desired_by_age.first().and_then(|desired| desired.backend.as_ref().ok());
-    if let Some(backend) = backend {
+    let backend = backend.map(|backend| handover::with_flow_keepers(cx, backend, &maps, plan));
+    if let Some(backend) = &backend {
         let entries = entries(cx, workload, &desired_by_age, &maps, plan);
         // The active node is written first, so that a move leaves no gap.
         for site in backend.sites() {
@@ -70,7 +71,7 @@ pub(crate) fn reconcile(cx: &Context, workload: &Workload, nominees: &[Key], pla
             map.inspect(|map| check_progress(cx, map, &desired_by_age, plan));
         }
     }
-    let sites = || backend.into_iter().flat_map(Backend::sites);
+    let sites = || backend.iter().flat_map(Backend::sites);
     for map in maps.iter().filter(|map| sites().all(|site| site.node != map.spec.node_name)) {
         let node = Key::cluster(&map.spec.node_name);
         if cx.index.nodes.get(&node).is_some() {
@@ -180,6 +181,7 @@ fn spec_at(
         backends: site.ips.clone(),
         sandbox: site.sandbox.clone(),
         running_since: site.running_since.map(Time),
+        ended_at: site.ended_at.map(Time),
         role: site.role,
         peers: nodes.filter(|node| *node != site.node).sorted().collect(),
         addresses: entries.iter().map(entry).collect(),

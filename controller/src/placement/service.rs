@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use mooring_api::{
     Reason,
-    attachment::{EGRESS_PRIMARY, Egress},
+    attachment::{EGRESS_PRIMARY, Egress, OVER_SHARE},
     condition::{self, Verdict},
     limits::ADDRESSES_PER_WORKLOAD,
     nat::{Announce, Entry, FailureReason, PROGRAMMED, Workload},
@@ -29,7 +29,7 @@ pub(crate) fn reconcile(cx: &Context, service: &Row<Service>, plan: &mut Plan) -
     let verdicts = desired.as_ref().map(|desired| verdicts(cx, desired, plan)).unwrap_or_default();
 
     let mut conditions = service.conditions.clone();
-    let ours = [PROGRAMMED, EGRESS_PRIMARY, MULTIPLE_BACKENDS, HOLDS_ADDRESSES, FAILED_NODES];
+    let ours = [PROGRAMMED, EGRESS_PRIMARY, MULTIPLE_BACKENDS, OVER_SHARE, HOLDS_ADDRESSES, FAILED_NODES];
     condition::drop_stale(&mut conditions, &ours, &verdicts);
     verdicts.into_iter().for_each(|verdict| verdict.record(&mut conditions, None, cx.now));
     if conditions != service.conditions && !service.meta.deleting {
@@ -61,6 +61,14 @@ fn verdicts(cx: &Context, desired: &Desired, plan: &mut Plan) -> Vec<Verdict> {
     if !service.is_local && desired.entries.iter().any(|entry| entry.announce == Announce::None) {
         let message = "the address works only if its traffic arrives at the backend's node; set externalTrafficPolicy: Local";
         plan.warn(service, Reason::TrafficPolicyNotLocal, message);
+    }
+    if let Some(map) = map.filter(|map| map.is_over_share()) {
+        let message = format!(
+            "{} has more flows than its share of node {}, and is losing some; close idle ones, narrow its filter, or ask an admin to raise agent.maxFlows",
+            map.spec.workload.name, map.spec.node_name
+        );
+        plan.warn(service, Reason::OverShare, &message);
+        verdicts.push(Verdict::holds(OVER_SHARE, Reason::OverShare, message));
     }
     if let Some(backend) = backend.filter(|backend| backend.ready_workloads > 1) {
         let message = format!(

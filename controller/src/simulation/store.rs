@@ -180,9 +180,11 @@ impl Store {
             };
             let addresses: Vec<_> =
                 object["spec"]["addresses"].as_array().into_iter().flatten().map(outcome).collect();
+            let peers = object["spec"]["peers"].as_array().filter(|_| object["spec"]["role"] == "Active");
+            let has_flows_of = peers.cloned().unwrap_or_default();
             (
                 observed.meta.key.clone(),
-                json!({ "status": { "observedGeneration": observed.meta.generation, "addresses": addresses } }),
+                json!({ "status": { "observedGeneration": observed.meta.generation, "addresses": addresses, "hasFlowsOf": has_flows_of } }),
             )
         };
         for (key, patch) in unconfirmed.map(report).collect::<Vec<_>>() {

@@ -46,6 +46,7 @@ pub fn natmap(guest: &Guest, addresses: &[Entry]) -> NATMap {
         backends: guest.addresses.both().into(),
         sandbox: uid.into(),
         running_since: None,
+        ended_at: None,
         role: Role::Active,
         peers: Vec::new(),
         addresses,

@@ -1,6 +1,8 @@
 //! Counts and drops packets in the kernel, so that a flood costs its receiver little.
 
 use anyhow::{Context, Result, ensure};
+use mooring_api::inspect::Traffic;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{Host, eventually};
@@ -14,22 +16,28 @@ pub struct Sink {
 impl Host {
     /// Swallows what arrives on `interface` and matches the nftables expression `matching`.
     pub fn sink(&self, interface: &str, matching: &str) -> Result<Sink> {
-        self.add_sink("netdev", &format!("ingress device {interface}"), matching)
+        self.add_sink("netdev", &format!("ingress device {interface} priority 0"), matching, "drop")
+    }
+
+    /// Like [`Self::sink`], but lets the packets go on.
+    pub fn tally(&self, interface: &str, matching: &str) -> Result<Sink> {
+        self.add_sink("netdev", &format!("ingress device {interface} priority 0"), matching, "continue")
     }
 
     /// Like [`Self::sink`], for packets that have come all the way to the host's own sockets.
     pub fn sink_at_input(&self, matching: &str) -> Result<Sink> {
-        self.add_sink("inet", "input", matching)
+        // After every other chain, and before conntrack confirms the flow.
+        self.add_sink("inet", "input priority 1000", matching, "drop")
     }
 
-    fn add_sink(&self, family: &str, hook: &str, matching: &str) -> Result<Sink> {
+    fn add_sink(&self, family: &str, hook: &str, matching: &str, verdict: &str) -> Result<Sink> {
         let table = format!("{family} sink{}", rand::random::<u32>());
         self.nft(&format!(
             "table {table} {{
                 counter swallowed {{}}
                 chain swallow {{
-                    type filter hook {hook} priority 0
-                    {matching} counter name swallowed drop
+                    type filter hook {hook}
+                    {matching} counter name swallowed {verdict}
                 }}
             }}\n"
         ))?;
@@ -39,10 +47,14 @@ impl Host {
 
 impl Sink {
     pub fn count(&self) -> Result<u64> {
+        Ok(self.traffic()?.packets)
+    }
+
+    pub fn traffic(&self) -> Result<Traffic> {
         let listing =
             self.host.exec(&["nft", "--json", &format!("list counter {} swallowed", self.table)])?;
         let listing: Value = serde_json::from_str(&listing)?;
-        listing["nftables"][1]["counter"]["packets"].as_u64().context("nft listed no counter")
+        Traffic::deserialize(&listing["nftables"][1]["counter"]).context("nft listed no counter")
     }
 
     pub fn remove(self) -> Result<()> {

@@ -8,7 +8,10 @@ use std::{
 use aya::maps::MapData;
 use lab::{Host, network::addresses::CROWD};
 
-use super::pins;
+use super::{
+    pins,
+    shares::{self, Talk},
+};
 use crate::prelude::*;
 
 /// A flood has this many flows with each peer.
@@ -17,6 +20,24 @@ const DISCARD: u16 = 9;
 
 pub(super) fn cases() -> Vec<Case> {
     cases![a_million_new_flows_each_way_harm_no_other_vm]
+}
+
+pub(super) fn cases_in_conntrack() -> Vec<Case> {
+    cases![open_connections_cannot_keep_conntrack_full]
+}
+
+/// The kernel evicts no connection that has completed its handshake, and refuses all new flows once it is full of them.
+async fn open_connections_cannot_keep_conntrack_full(stage: &Stage<'_>) -> Result<()> {
+    stage.start_agent().await?;
+    let ((vm, [address]), outsider) = (stage.vm([listed().primary()]).await?, stage.outsider()?);
+    let (flooder, [flooded]) = stage.vm([whole().primary()]).await?;
+    let mut open = vec![outsider.call(Transport::Tcp, (address, OPEN)).await?];
+    let max: u32 = stage.node.sh("cat /proc/sys/net/netfilter/nf_conntrack_max")?.trim().parse()?;
+    shares::flood(stage, &flooder, flooded, Talk::Tcp, max + 1000)?;
+    settles("the other VM opens and takes connections", async || serves(&vm, address, &outsider).await)
+        .await?;
+    ensure!(stage.mapping(flooded)?.counters.drops.contains_key("OverShare"), "the flood was never slowed");
+    all_live(&mut open).await
 }
 
 async fn a_million_new_flows_each_way_harm_no_other_vm(stage: &Stage<'_>) -> Result<()> {
@@ -43,10 +64,15 @@ async fn a_million_new_flows_each_way_harm_no_other_vm(stage: &Stage<'_>) -> Res
         let peers = if stage.family == Family::IPv4 { 16 } else { 1 };
         let crowd = || (0..peers).map(|peer| CROWD.host(0x8000 + peer).of(stage.family));
         let packets = crowd().map(|peer| Packet::udp((peer, 0), (*address, DISCARD), &[0xff; 2]));
-        flood(&stage.lab.client().unbound(stage.family), packets, &vm.host)?;
+        flood(
+            &stage.lab.client().unbound(stage.family),
+            packets,
+            &vm.host,
+            stage.datapath == Datapath::Nftables,
+        )?;
         all_live(&mut open).await?;
         let packets = crowd().map(|peer| Packet::udp((vm.ip, 0), (peer, DISCARD), &[0xff; 2]));
-        flood(vm, packets, stage.lab.client())?;
+        flood(vm, packets, stage.lab.client(), stage.datapath == Datapath::Nftables)?;
         all_live(&mut open).await?;
     }
     for (vm, outsider, address) in &others {
@@ -64,7 +90,7 @@ async fn a_million_new_flows_each_way_harm_no_other_vm(stage: &Stage<'_>) -> Res
 }
 
 /// Sends each packet from [`PORTS`] source ports, and checks that the flood got to `target`.
-fn flood(sender: &End, packets: impl Iterator<Item = Packet>, target: &Host) -> Result<()> {
+fn flood(sender: &End, packets: impl Iterator<Item = Packet>, target: &Host, is_slowed: bool) -> Result<()> {
     let (wire, sink) = (sender.wire()?, target.sink("eth0", &format!("udp dport {DISCARD}"))?);
     let mut sent = 0;
     for packet in packets {
@@ -79,7 +105,9 @@ fn flood(sender: &End, packets: impl Iterator<Item = Packet>, target: &Host) -> 
         }
     }
     let arrived = sink.count()?;
-    ensure!(arrived >= sent / 10 * 9, "only {arrived} of {sent} flows got through, which is no flood");
+    // Conntrack takes a flood at full speed only until the agent has noticed it.
+    let least = if is_slowed { 1000 } else { sent / 10 * 9 };
+    ensure!(arrived >= least, "only {arrived} of {sent} flows got through, which is no flood");
     Ok(())
 }
 
@@ -87,7 +115,7 @@ fn flood(sender: &End, packets: impl Iterator<Item = Packet>, target: &Host) -> 
 struct Memory {
     /// Bytes that the pinned eBPF maps lock.
     maps: u64,
-    /// The agent's resident bytes.
+    /// The agent's resident bytes, without the flow table that it maps now and then.
     agent: u64,
     /// Bytes in the listing of Mooring's nftables tables. Packets may add a few counters for each
     /// address, and nothing for each flow.
@@ -101,7 +129,7 @@ impl Memory {
         let maps = if stage.datapath == Datapath::Ebpf { stage.node.run(locked_by_maps)? } else { 0 };
         Ok(Self {
             maps,
-            agent: 1024 * field(&status, "VmRSS:")?,
+            agent: 1024 * field(&status, "RssAnon:")?,
             tables: stage.node.sh("nft list table ip mooring; nft list table ip6 mooring")?.len(),
             conntrack_entries: stage
                 .node

@@ -8,6 +8,7 @@ mod repairs;
 mod reserved;
 mod restarts;
 mod routing;
+pub(crate) mod shares;
 mod state_folder;
 mod uplinks;
 
@@ -78,6 +79,7 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         repairs::cases(datapath),
         neighbours::cases(datapath),
         reserved::cases(),
+        shares::cases(),
     ]
     .into_iter()
     .concat();
@@ -100,6 +102,7 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     .into_iter()
     .concat();
     if datapath == Datapath::Nftables {
+        trials.extend(one_node().once(&floods::cases_in_conntrack()));
         let cases = choice::cases_on_veths();
         let on_veths = Venue::new(Seating::OwnNode, datapath, Cni::Veth, |lab| {
             lab.nodes(cases.len() as u8).set("datapath=auto")

@@ -1,8 +1,9 @@
 //! A second uplink, and interfaces and routes that appear, change or vanish.
 
 use lab::network::addresses::{JOIN, PODS, SECOND_PUBLIC};
+use mooring_ebpf::{MappedGlobals, Seconds};
 
-use super::node_error;
+use super::{node_error, pins};
 use crate::prelude::*;
 
 pub(super) fn cases() -> Vec<Case> {
@@ -11,6 +12,7 @@ pub(super) fn cases() -> Vec<Case> {
         an_uplink_vanishes_and_returns,
         the_nodes_own_rules_route_a_public_source,
         the_default_route_moves,
+        a_peer_with_a_route_of_its_own_gets_it,
         the_backend_route_vanishes_and_returns,
         the_backend_interface_is_replaced,
     ]
@@ -24,6 +26,43 @@ pub(super) async fn start(stage: &Stage<'_>, address: IpAddr) -> Result<(Workloa
     stage.program(&vm).await?;
     serves(&vm, address, &outsider).await?;
     Ok((vm, outsider))
+}
+
+/// Peers that go by the default route share one lookup on the fast path, whether or not the agent is there to see a change.
+async fn a_peer_with_a_route_of_its_own_gets_it(stage: &Stage<'_>) -> Result<()> {
+    let address = stage.address();
+    let ((vm, outsider), other) = (start(stage, address).await?, stage.outsider()?);
+    for is_agent_down in [false, true] {
+        if stage.datapath == Datapath::Ebpf {
+            eventually("the two peers share their route", async || {
+                let globals =
+                    stage.node.run(|| Ok(MappedGlobals::open(format!("{}/maps", pins()).as_ref())?))?;
+                ensure!(globals.hints.shares_route(&other.ip.into(), Seconds(0)), "they do not");
+                Ok(())
+            })
+            .await?;
+        }
+        if is_agent_down {
+            stage.lab.stop(&stage.agent())?;
+        }
+        stage.ip(stage.node, &format!("route add blackhole {}", other.ip))?;
+        let (inside, outside) = (vm.wire()?, other.wire()?);
+        eventually("nothing reaches the peer whose route is a black hole", async || {
+            let [shared, own] =
+                [&outsider, &other].map(|peer| Packet::udp((vm.ip, 5000), (peer.ip, 5000), b"x"));
+            while outside.receives_none(|_| true).await.is_err() {}
+            none_crosses(&inside, &[shared.clone(), own.clone(), shared, own], &outside).await
+        })
+        .await?;
+        leaves_from(&vm, address, &outsider).await?;
+        stage.ip(stage.node, &format!("route del blackhole {}", other.ip))?;
+        // A hint outlasts its route until the next reading.
+        if !is_agent_down {
+            stage.lab.stop(&stage.agent())?;
+        }
+        stage.start_agent().await?;
+    }
+    Ok(())
 }
 
 /// The router drops a second-uplink source that comes by the first, and `eth1` has no address.

@@ -6,7 +6,10 @@ use itertools::Itertools;
 use lab::{Part, cluster::objects::class, throughout};
 use mooring_api::Reason;
 
-use crate::prelude::*;
+use crate::{
+    node::shares::{self, FLOOD, Talk},
+    prelude::*,
+};
 
 pub(super) fn cases() -> Vec<Case> {
     cases![
@@ -14,6 +17,7 @@ pub(super) fn cases() -> Vec<Case> {
         attached_waits_for_the_agent,
         a_vm_that_is_not_ready_keeps_its_primary,
         a_broken_attachment_says_why_and_harms_no_other,
+        a_tenant_is_told_of_a_vm_over_its_share,
     ]
 }
 
@@ -178,5 +182,16 @@ async fn a_restarted_controller_gives_no_address_twice(stage: &Stage<'_>) -> Res
             "{earlier:?} became {addresses:?}"
         );
     }
+    Ok(())
+}
+
+async fn a_tenant_is_told_of_a_vm_over_its_share(stage: &Stage<'_>) -> Result<()> {
+    let (tenant, vm, end) = stage.tenant_vm("busy", "node-1").await?;
+    let attachment = tenant.attach(&vm, "main", json!({"method": "WholeIP"})).await?;
+    let address = tenant.attached(&attachment).await?;
+    shares::flood(stage, &end, address, Talk::Udp, FLOOD)?;
+    let message = tenant.says(&attachment, "OverShare", Reason::OverShare).await?;
+    ensure!(message.contains("more flows than its share of node node-1"), "{message}");
+    ensure_eq!(tenant.attached(&attachment).await?, address);
     Ok(())
 }

@@ -12,7 +12,9 @@ use mooring_api::nat::Datapath;
 use crate::harness::{Seating, Venue};
 
 pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
-    let venue = Venue::new(Seating::Product, datapath, Cni::Gateway, |lab| lab.with_kube_proxy());
+    let venue = Venue::new(Seating::Product, datapath, Cni::Gateway, |lab| {
+        lab.with_kube_proxy().set("agent.maxFlows=4096")
+    });
     let mut trials = venue.once(&attachments::cases());
     trials.extend(venue.for_each_family(&attachments::cases_for_each_family()));
     trials.extend(venue.once(&delegated::cases()));

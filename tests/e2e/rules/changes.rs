@@ -11,6 +11,7 @@ pub(super) fn cases() -> Vec<Case> {
         a_first_address_keeps_masqueraded_flows,
         a_first_primary_takes_over_masqueraded_udp,
         closing_a_port_stops_new_flows,
+        a_narrower_filter_ends_the_flows_that_it_refuses,
         detaching_stops_everything,
         the_next_holder_inherits_no_flow,
         suspension_stops_both_ways,
@@ -93,6 +94,33 @@ async fn closing_a_port_stops_new_flows(stage: &Stage<'_>) -> Result<()> {
     stage.program(&vm).await?;
     blocks_both(&outsider, (address, OPEN), &vm).await?;
     all_live(&mut open[2..]).await
+}
+
+async fn a_narrower_filter_ends_the_flows_that_it_refuses(stage: &Stage<'_>) -> Result<()> {
+    let (mut vm, [address]) = stage.vm([whole().primary()]).await?;
+    let (kept, refused, pod) = (stage.outsider()?, stage.outsider()?, stage.pod().await?);
+    let (other_vm, [other_address]) = stage.vm([closed().primary()]).await?;
+    let mut lasting = both_ways(&vm, address, &kept).await?;
+    lasting.extend(flows(&vm, refused.ip, &refused).await?);
+    lasting.extend(flows(&other_vm, address, &vm).await?);
+    let mut by_source = flows(&refused, address, &vm).await?;
+    by_source.extend(flows(&pod, address, &vm).await?);
+    let by_port = vec![kept.call(Transport::Tcp, (address, UNLISTED)).await?];
+    let datagrams = kept.call_from(5000, Transport::Udp, (address, UNLISTED)).await?;
+
+    vm.entries[0].filter = listed().only_from(kept.ip).only_from(other_address).filter;
+    stage.program(&vm).await?;
+    // The workload speaks first, which must not reopen the flow as an outbound one.
+    let reply = Packet::udp((vm.ip, UNLISTED), datagrams.local()?, b"still there?");
+    none_crosses(&vm.wire()?, &[reply], &kept.wire()?).await?;
+    all_dead(by_source.into_iter().chain(by_port).chain([datagrams]).collect()).await?;
+    all_live(&mut lasting).await?;
+    let reasons: Vec<_> = stage.mapping(address)?.counters.drops.into_keys().collect();
+    ensure_eq!(reasons, ["PortClosed", "SourceDenied"]);
+
+    vm.entries[0].filter = whole().filter;
+    stage.program(&vm).await?;
+    kept.call_from(5000, Transport::Udp, (address, UNLISTED)).await.map(drop)
 }
 
 async fn detaching_stops_everything(stage: &Stage<'_>) -> Result<()> {

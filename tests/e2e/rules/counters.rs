@@ -1,8 +1,14 @@
 //! What `mooring-agent map` shows.
 
 use mooring_api::inspect::{Paths, Traffic};
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 
 use crate::prelude::*;
+
+/// nftables counts an offloaded burst as one packet, and Open vSwitch's userspace datapath takes none.
+pub(super) fn cases_with_offloads() -> Vec<Case> {
+    cases![bursts_count_as_the_segments_on_the_wire]
+}
 
 pub(super) fn cases() -> Vec<Case> {
     cases![the_map_shows_what_was_asked, packets_and_bytes_are_exact, established_flows_take_the_fastest_path]
@@ -48,6 +54,32 @@ async fn packets_and_bytes_are_exact(stage: &Stage<'_>) -> Result<()> {
     ensure_eq!(external(counters.inbound), five(&inward));
     ensure_eq!(stage.mapping(idle)?.counters, Default::default());
     Ok(())
+}
+
+/// Both ends send bursts. The last link each way has no offloads, so its end sees what a wire would carry.
+async fn bursts_count_as_the_segments_on_the_wire(stage: &Stage<'_>) -> Result<()> {
+    let ((vm, [address]), outsider) = (stage.vm([whole().primary()]).await?, stage.outsider()?);
+    let ip = stage.nft_family();
+    let inbound = vm.host.tally("eth0", &format!("{ip} saddr {}", outsider.ip))?;
+    let outbound = outsider.host.tally("eth0", &format!("{ip} saddr {address}"))?;
+    let mut connection = vm.call(Transport::Tcp, (outsider.ip, OPEN)).await?;
+    connection.echo(300_000).await?;
+    let sockets = [vm.host.udp((vm.ip, 5000).into())?, outsider.host.udp((outsider.ip, 5000).into())?];
+    for (socket, to) in sockets.iter().zip([outsider.ip, address]) {
+        setsockopt(socket, UdpGsoSegment, &1000)?;
+        socket.send_to(&[0; 9500], (to, 5000)).await?;
+    }
+    eventually("the counters equal what arrived", async || {
+        let counters = stage.mapping(address)?.counters;
+        ensure_eq!(
+            (external(counters.inbound), external(counters.outbound)),
+            (inbound.traffic()?, outbound.traffic()?)
+        );
+        Ok(())
+    })
+    .await?;
+    ensure!(outbound.count()? > 300_000 / 1500, "the bursts were not cut into segments");
+    outbound.remove()
 }
 
 /// On eBPF that is the fast path, and no packet crosses the stack. nftables has only the stack.

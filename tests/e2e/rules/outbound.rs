@@ -7,6 +7,7 @@ pub(super) fn cases() -> Vec<Case> {
         new_flows_leave_from_the_primary,
         the_source_port_is_kept_for_every_peer,
         without_a_primary_the_cni_decides,
+        a_reply_to_nothing_is_dropped_without_a_primary_too,
         inside_stays_inside,
         tcp_may_open_from_both_ends_at_once,
     ]
@@ -80,5 +81,14 @@ async fn tcp_may_open_from_both_ends_at_once(stage: &Stage<'_>) -> Result<()> {
         );
         crosses(&outside, &Packet::tcp(far, (address, 5000), flags), &inside).await?;
     }
+    Ok(())
+}
+
+async fn a_reply_to_nothing_is_dropped_without_a_primary_too(stage: &Stage<'_>) -> Result<()> {
+    let ((vm, [address]), outsider) = (stage.vm([whole()]).await?, stage.outsider()?);
+    let segment = |flags| Packet::tcp((vm.ip, OPEN), (outsider.ip, 5000), flags);
+    let replies = [segment(SYN | ACK), segment(ACK), Packet::echo(vm.ip, outsider.ip, 1, true)];
+    none_crosses(&vm.wire()?, &replies, &outsider.wire()?).await?;
+    ensure_eq!(stage.mapping(address)?.counters.drops, [("UnknownFlow".into(), 3)].into());
     Ok(())
 }

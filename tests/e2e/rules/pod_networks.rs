@@ -1,4 +1,4 @@
-//! The pod networks have the habits that the other cases are meant to meet.
+//! The pod networks have the habits that the other cases are meant to meet, and none lets a pod pose as a backend.
 
 use lab::{Cni, network::addresses::JOIN};
 
@@ -7,10 +7,14 @@ use crate::prelude::*;
 pub(super) fn cases(cni: Cni) -> Vec<Case> {
     match cni {
         Cni::Gateway => cases![foreign_routes_are_removed, kube_ovns_rules_come_back],
-        Cni::Ovn => cases![foreign_routes_are_removed, a_forged_source_never_leaves_the_pod],
+        Cni::Ovn => cases![
+            foreign_routes_are_removed,
+            a_forged_source_never_leaves_the_pod,
+            a_vm_cannot_send_as_another
+        ],
         Cni::Cilium => cases![a_forged_source_never_leaves_the_pod],
         Cni::Calico => cases![foreign_routes_are_removed, a_forged_source_never_leaves_the_pod],
-        Cni::Veth | Cni::Bridge => Vec::new(),
+        Cni::Veth | Cni::Bridge => cases![a_vm_cannot_send_as_another],
     }
 }
 
@@ -57,4 +61,22 @@ async fn a_forged_source_never_leaves_the_pod(stage: &Stage<'_>) -> Result<()> {
     let from = |source| Packet::udp((source, 5000), (outsider.ip, 5000), b"x");
     crosses(&inside, &from(forger.ip), &outside).await?;
     none_crosses(&inside, &[from(victim.ip)], &outside).await
+}
+
+/// On OVN that is port security's doing. On a bridge or on veths, it is ours.
+async fn a_vm_cannot_send_as_another(stage: &Stage<'_>) -> Result<()> {
+    let ((victim, [address]), outsider) = (stage.vm([whole().primary()]).await?, stage.outsider()?);
+    let open = victim.call(Transport::Udp, (outsider.ip, OPEN)).await?;
+    let before = stage.mapping(address)?.counters.outbound;
+    let forged =
+        [open.local()?, (victim.ip, 5000).into()].map(|from| Packet::udp(from, (outsider.ip, OPEN), b"x"));
+    for forger in [stage.vm([whole().primary()]).await?.0, stage.pod().await?] {
+        if stage.cni == Cni::Veth {
+            // The laxer of this and the node's setting counts.
+            stage.node.sysctl(&format!("ipv4/conf/{}/rp_filter", forger.guest.port.name), "2")?;
+        }
+        none_crosses(&forger.wire()?, &forged, &outsider.wire()?).await?;
+    }
+    ensure_eq!(stage.mapping(address)?.counters.outbound, before);
+    serves(&victim, address, &outsider).await
 }

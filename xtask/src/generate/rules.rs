@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
 use mooring_api::{Family, nat::Datapath};
-use mooring_ebpf::{mark, protocol};
+use mooring_ebpf::{FRAGMENTS_PER_SECOND, ct_mark, mark, protocol};
 use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
 
@@ -15,6 +15,10 @@ const COMPILED: &str = "agent/src/datapath/netfilter/compiled";
 const NFT_VERSION: &str = "v1.0.6";
 /// The base chains of `by_source.nft`, which would cost every packet a little if left behind.
 const BY_SOURCE_CHAINS: [&str; 3] = ["before_routing", "after_routing", "own_errors"];
+/// The base chains that the nftables datapath may find left by the eBPF one, or by the last release.
+const NOT_STANDALONE_CHAINS: [&str; 2] = ["arrive", "untranslated"];
+/// How many flows may open through an address while its workload is over its share.
+const NEW_FLOWS_PER_SECOND: u32 = 2000;
 
 /// Needs `nft` only if the rules have changed, which a digest of their text shows.
 pub(super) fn compile(sh: &Shell, check: bool) -> Result<()> {
@@ -23,6 +27,11 @@ pub(super) fn compile(sh: &Shell, check: bool) -> Result<()> {
         let name = format!("{datapath}{}", if by_source { "-by-source" } else { "" });
         scripts.push((name, script(sh, datapath, by_source)?));
     }
+    let bridge = sh.read_file(format!("{SOURCES}/bridge.nft"))?;
+    scripts.push((
+        "bridge".into(),
+        format!("add table bridge mooring\nflush table bridge mooring\n{}", for_each_family(&bridge)),
+    ));
     let digest = format!("{:x}\n", Sha256::digest(scripts.iter().map(|(_, script)| script).join("")));
     let digest_file = format!("{COMPILED}/rules.sha256");
     if sh.read_file(&digest_file).is_ok_and(|known| known == digest) {
@@ -60,18 +69,23 @@ fn script(sh: &Shell, datapath: Datapath, by_source: bool) -> Result<String> {
     let mut template = String::from("add table $ip mooring\nflush table $ip mooring\n");
     template += &source("base")?;
     template += &source(if datapath == Datapath::Ebpf { "beside_ebpf" } else { "standalone" })?;
+    let mut unwanted = if datapath == Datapath::Ebpf { Vec::new() } else { NOT_STANDALONE_CHAINS.into() };
     if by_source {
         template += &source("by_source")?;
     } else {
-        for chain in BY_SOURCE_CHAINS {
-            template += &format!("add chain $ip mooring {chain}\ndelete chain $ip mooring {chain}\n");
-        }
+        unwanted.extend(BY_SOURCE_CHAINS);
+    }
+    for chain in unwanted {
+        template += &format!("add chain $ip mooring {chain}\ndelete chain $ip mooring {chain}\n");
     }
     // The eBPF programs mark the packets of a pod that has taken a backend's IP, and `standalone.nft` its flows.
     let marked = if datapath == Datapath::Ebpf { "meta" } else { "ct" };
-    let template = template.replace("$from_backend", &format!("{marked} mark != $other_pod_mark"));
+    Ok(for_each_family(&template.replace("$from_backend", &format!("{marked} mark != $other_pod_mark"))))
+}
+
+fn for_each_family(template: &str) -> String {
     let statements = template.lines().filter(|line| !line.trim_start().starts_with('#')).join("\n") + "\n";
-    Ok(Family::ALL.map(|family| fill(&statements, family)).concat())
+    Family::ALL.map(|family| fill(&statements, family)).concat()
 }
 
 fn fill(template: &str, family: Family) -> String {
@@ -81,7 +95,16 @@ fn fill(template: &str, family: Family) -> String {
     };
     let tracked = [protocol::TCP, protocol::UDP, icmp_number, protocol::SCTP, protocol::UDP_LITE];
     let portless = tracked.map(|number| format!("meta l4proto != {number}")).join(" ");
+    let fragment = if family == Family::IPv4 { "ip frag-off & 0x3fff != 0" } else { "exthdr frag exists" };
+    let rate = |per_second: u32| format!("{per_second}/second burst {} packets", per_second / 2);
     template
+        .replace("$fragments", &rate(FRAGMENTS_PER_SECOND))
+        .replace("$fragment", fragment)
+        .replace("$new_flows", &rate(NEW_FLOWS_PER_SECOND))
+        .replace("$inbound_mark", &ct_mark::INBOUND.to_string())
+        .replace("$outbound_mark", &ct_mark::OUTBOUND.to_string())
+        .replace("$port_closed_mark", &ct_mark::PORT_CLOSED.to_string())
+        .replace("$source_denied_mark", &ct_mark::SOURCE_DENIED.to_string())
         .replace("$ip", ip)
         .replace("$addr", addr)
         .replace("$icmp", icmp)

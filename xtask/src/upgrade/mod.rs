@@ -5,11 +5,14 @@ mod released;
 mod tenants;
 mod traffic;
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, Result, ensure};
+use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
+use itertools::iproduct;
 use lab::{Lab, NAMESPACE, Part, eventually, paths};
 use mooring_api::nat::Datapath;
+use mooring_ebpf::LAYOUT;
 
 use self::{objects::Snapshot, tenants::Tenants, traffic::Connections};
 use crate::{build, setup};
@@ -35,6 +38,11 @@ async fn upgrade(lab: &Lab, released: &Path, datapath: Datapath) -> Result<()> {
     install(lab, released, datapath).await.context("installing the last release")?;
     let tenants = Tenants::create(lab).await.context("filling the last release")?;
     let mut connections = Connections::open(lab, &tenants).await.context("calling on the last release")?;
+    let old_programs = attached_programs(lab)?;
+    ensure!(
+        old_programs.is_empty() == (datapath == Datapath::Nftables),
+        "it has the programs {old_programs:?}"
+    );
     let before = Snapshot::take(lab)?;
     passed(&format!("the last release has {} objects and {} connections", before.len(), connections.len()));
 
@@ -59,12 +67,44 @@ async fn upgrade(lab: &Lab, released: &Path, datapath: Datapath) -> Result<()> {
         passed(&format!("upgraded {name}"));
     }
 
+    nothing_old_is_left(lab, datapath, &old_programs).await?;
+    passed("no program or pin of the last release is left");
     connections.wake_idle().await.context("after the upgrade")?;
     lab.host("admin")?.sh("kubectl-mooring doctor").context("after the upgrade, doctor finds a fault")?;
     passed("idle connections live, and doctor finds no fault");
     tenants.change_old_objects(lab).await.context("changing what the last release made")?;
     passed("what the last release made can be changed and deleted");
     Ok(())
+}
+
+/// The ids of the programs on the nodes' hooks.
+fn attached_programs(lab: &Lab) -> Result<BTreeSet<u32>> {
+    let hooks =
+        [("eth0", TcAttachType::Ingress), ("ovn0", TcAttachType::Ingress), ("ovn0", TcAttachType::Egress)];
+    let mut ids = BTreeSet::new();
+    for (node, (interface, side)) in iproduct!(lab.nodes(), hooks) {
+        ids.extend(
+            node.run(|| Ok(SchedClassifier::query_tcx(interface, side)?.1))?.iter().map(ProgramInfo::id),
+        );
+    }
+    Ok(ids)
+}
+
+async fn nothing_old_is_left(lab: &Lab, datapath: Datapath, old_programs: &BTreeSet<u32>) -> Result<()> {
+    for node in lab.nodes() {
+        let layouts = node.sh("[ ! -e /sys/fs/bpf/mooring ] || ls /sys/fs/bpf/mooring")?;
+        let wanted = if datapath == Datapath::Ebpf { LAYOUT } else { "" };
+        ensure!(layouts.trim() == wanted, "{} has pins under {layouts:?}", node.name());
+    }
+    let attached = attached_programs(lab)?;
+    ensure!(attached.len() == old_programs.len(), "the hooks have the programs {attached:?}");
+    eventually("the kernel has freed the old programs", async || {
+        let left =
+            loaded_programs().flatten().map(|it| it.id()).filter(|id| old_programs.contains(id)).count();
+        ensure!(left == 0, "{left} are still loaded");
+        Ok(())
+    })
+    .await
 }
 
 async fn install(lab: &Lab, released: &Path, datapath: Datapath) -> Result<()> {

@@ -14,6 +14,9 @@ use mooring_api::Family;
 
 use super::tenants::{OPEN, Tenants};
 
+/// Each kind of TCP connection is opened until there are this many busy ones, and as many idle ones.
+const OF_EACH: usize = 500;
+
 pub(super) struct Connections {
     /// Carry data throughout, so that a moment's wrong rule resets them.
     busy: Vec<Flow>,
@@ -30,11 +33,12 @@ impl Connections {
                 lab.reaches((ip, OPEN), tenant.vm.name()).await?;
             }
         }
-        let connections = Self {
-            busy: flows(lab, tenants, Tcp).await?,
-            idle: flows(lab, tenants, Tcp).await?,
-            datagrams: flows(lab, tenants, Udp).await?,
-        };
+        let mut connections =
+            Self { busy: Vec::new(), idle: Vec::new(), datagrams: flows(lab, tenants, Udp).await? };
+        while connections.busy.len() < OF_EACH {
+            connections.busy.extend(flows(lab, tenants, Tcp).await?);
+            connections.idle.extend(flows(lab, tenants, Tcp).await?);
+        }
         for tenant in &tenants.all {
             tenant.change_primary(lab).await?;
         }

@@ -12,7 +12,7 @@ use mooring_api::{
     Family,
     filter::{Filter, Method, PortRange, Protocol},
 };
-use mooring_ebpf::{self as layout, Address, Port, Rule, Subject, Tag};
+use mooring_ebpf::{self as layout, Address, Port, Rule, Slot, Subject, Tag};
 
 use crate::{
     datapath::{backend::Backend, delta::Changes},
@@ -29,11 +29,28 @@ pub(crate) enum Entry {
     Uplink(Index),
     Counters(Tag),
     Pod(Index),
+    /// A workload's share of the flow table.
+    Share(Tag),
+    Hint(u16),
+    /// This and the next have [`OWN_SLOT`], which stands for whichever slot their workload's share has.
     Binding(Address, layout::Binding),
     Backend(Address, layout::Backend),
 }
 
+pub(super) const OWN_SLOT: Slot = Slot(0);
+
 impl Entry {
+    /// The entry, with the share and the hint that the programs need beside it.
+    pub(super) fn with_supports(self) -> Vec<Self> {
+        match self {
+            Self::Binding(address, layout::Binding { workload, .. })
+            | Self::Backend(address, layout::Backend { workload, .. }) => {
+                vec![Self::Share(workload), Self::Hint(address.hint()), self]
+            }
+            _ => vec![self],
+        }
+    }
+
     /// The same for two entries of which one overwrites the other.
     pub(super) fn key(&self) -> Self {
         match *self {
@@ -48,7 +65,7 @@ impl Entry {
 pub(in crate::datapath) fn shared(plan: &Plan) -> Vec<Entry> {
     let hairpin =
         plan.ranges.hairpin.iter().map(address_prefix).map(|(bits, address)| Entry::Hairpin(address, bits));
-    hairpin.chain(plan.uplinks.iter().copied().map(Entry::Uplink)).collect()
+    hairpin.chain(plan.ethernet_uplinks.iter().copied().map(Entry::Uplink)).collect()
 }
 
 pub(in crate::datapath) fn of_backend(backend: &Backend) -> Vec<Entry> {
@@ -72,26 +89,32 @@ pub(in crate::datapath) fn of_binding(
         backend: binding.backend.into(),
         interface,
         pod,
-        padding: [0; 4],
+        slot: OWN_SLOT,
+        migrating: binding.migrating.into(),
+        padding: 0,
         whole_ip: (*method == Method::WholeIP).into(),
         allow_echo: (*allow_icmp).into(),
         limits_sources: (!source_ranges.is_empty()).into(),
         suspended: binding.suspended.into(),
     };
+    let primary = bindings.iter().find(|it| it.egress);
     let outbound = layout::Backend {
         workload: binding.workload,
-        primary: bindings.iter().find(|it| it.egress).map_or(Address::NONE, |it| it.address.into()),
+        address: primary.unwrap_or(&bindings[0]).address.into(),
         interface,
         pod,
         bridged: access.is_bridged.into(),
         sole: (bindings.len() == 1).into(),
-        padding: [0; 6],
+        slot: OWN_SLOT,
+        lacks_primary: primary.is_none().into(),
+        padding: [0; 3],
     };
     let own = [
         Entry::Counters(binding.tag),
         Entry::Binding(binding.address.into(), inbound),
         Entry::Backend(binding.backend.into(), outbound),
     ];
+    let own = own.into_iter().flat_map(Entry::with_supports);
     rules(filter, &binding.filter).chain(access.pod.map(Entry::Pod)).chain(own).collect()
 }
 
@@ -115,9 +138,9 @@ pub(crate) fn bindings(entries: &BTreeSet<Entry>) -> Bindings {
                 let its_rules = rules.get(&entry.filter).map_or(&[][..], Vec::as_slice);
                 bindings.insert(address.into(), binding(address.into(), &entry, its_rules));
             }
-            Entry::Backend(address, backend) => {
+            Entry::Backend(address, backend) if !backend.lacks_primary.is_set() => {
                 bindings
-                    .entry(backend.primary.into())
+                    .entry(backend.address.into())
                     .and_modify(|it| it.egress |= it.backend == IpAddr::from(address));
             }
             _ => {}
@@ -146,6 +169,7 @@ fn binding(public: IpAddr, entry: &layout::Binding, rules: &[(Rule, u32)]) -> Bi
         workload: entry.workload,
         filter: filter.normalised(family),
         suspended: entry.suspended.is_set(),
+        migrating: entry.migrating.is_set(),
         ..Binding::closed(public, entry.backend.into())
     }
 }
@@ -169,7 +193,7 @@ fn rules(tag: Tag, filter: &Filter) -> impl Iterator<Item = Entry> {
         .map(move |(bits, subject)| Entry::Rule(Rule::new(tag, subject), Rule::HEAD_BITS + bits))
 }
 
-fn address_prefix(range: &IpNet) -> (u32, Address) {
+pub(super) fn address_prefix(range: &IpNet) -> (u32, Address) {
     let offset = if range.addr().is_ipv4() { Address::V4_OFFSET } else { 0 };
     ((offset + range.prefix_len()).into(), range.network().into())
 }

@@ -33,7 +33,7 @@ impl Hook {
     /// A node with no address has no hook, and so costs nothing.
     pub(crate) fn of_plan(plan: &Plan, host: &Host) -> BTreeSet<Self> {
         let interfaces = plan.backend_interfaces();
-        let uplinks = plan.uplinks.iter().filter(|&&index| !interfaces.is_empty() && host.is_ethernet(index));
+        let uplinks = plan.ethernet_uplinks.iter().filter(|_| !interfaces.is_empty());
         let uplinks = uplinks.map(|&interface| Self { program: Program::UplinkIngress, interface });
         interfaces.iter().flat_map(|&index| Self::of_backend_interface(index, host)).chain(uplinks).collect()
     }

@@ -10,10 +10,10 @@ use aya::maps::{
 use bytemuck::Zeroable;
 use itertools::Itertools;
 use mooring_api::inspect;
-use mooring_ebpf::{Address, Backend, Binding, Counters, Reason, Rule, Table, Tag, Traffic};
+use mooring_ebpf::{Address, Backend, Binding, Counters, Hints, Reason, Rule, Slot, Table, Tag, Traffic};
 use strum::VariantArray;
 
-use super::{Entry, map_pin};
+use super::{Entry, FlowTable, entries::OWN_SLOT, map_pin};
 use crate::datapath::delta::Changes;
 
 pub(crate) struct PinnedMaps {
@@ -22,6 +22,7 @@ pub(crate) struct PinnedMaps {
     rules: LpmTrie<MapData, Rule, u8>,
     hairpin: LpmTrie<MapData, Address, u8>,
     counters: PerCpuHashMap<MapData, Tag, Counters>,
+    segments: PerCpuHashMap<MapData, Tag, Traffic>,
     pods: DevMapHash<MapData>,
     uplinks: HashMap<MapData, u32, u8>,
 }
@@ -41,19 +42,32 @@ impl PinnedMaps {
             rules: open(Table::Rules)?,
             hairpin: open(Table::Inside)?,
             counters: open(Table::Counters)?,
+            segments: open(Table::Segments)?,
             pods: open(Table::Pods)?,
             uplinks: open(Table::Uplinks)?,
         })
     }
 
     pub(crate) fn read(&self) -> Result<BTreeSet<Entry>> {
+        let table = FlowTable::open()?;
+        let hints = (0..=u16::MAX).zip(&table.arrays.globals.hints.ours).filter(|(_, hint)| hint.get() != 0);
+        let slot =
+            |workload, slot| if table.slot(workload) == Some(slot) { OWN_SLOT } else { Slot(u16::MAX) };
+        let binding = |(address, it): (_, Binding)| {
+            Entry::Binding(address, Binding { slot: slot(it.workload, it.slot), ..it })
+        };
+        let backend = |(address, it): (_, Backend)| {
+            Entry::Backend(address, Backend { slot: slot(it.workload, it.slot), ..it })
+        };
         let entries = (self.rules.keys().map_ok(|key| Entry::Rule(key.data(), key.prefix_len())))
             .chain(self.hairpin.keys().map_ok(|key| Entry::Hairpin(key.data(), key.prefix_len())))
             .chain(self.uplinks.keys().map_ok(Entry::Uplink))
             .chain(self.counters.keys().map_ok(Entry::Counters))
             .chain(self.pods.keys().map_ok(Entry::Pod))
-            .chain(self.bindings.iter().map_ok(|(address, binding)| Entry::Binding(address, binding)))
-            .chain(self.backends.iter().map_ok(|(address, backend)| Entry::Backend(address, backend)));
+            .chain(table.losses().map(|(workload, _)| Ok(Entry::Share(workload))))
+            .chain(hints.map(|(index, _)| Ok(Entry::Hint(index))))
+            .chain(self.bindings.iter().map_ok(binding))
+            .chain(self.backends.iter().map_ok(backend));
         Ok(entries.try_collect()?)
     }
 
@@ -65,13 +79,31 @@ impl PinnedMaps {
         let goes_first =
             |entry: &&Entry| matches!(entry, Entry::Backend(..) | Entry::Binding(..) | Entry::Uplink(_));
         let (first, last): (Vec<_>, Vec<_>) = gone.partition(goes_first);
-        first.into_iter().try_for_each(|&entry| self.remove(entry))?;
+        let mut table = FlowTable::open()?;
+        first.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-        changes.add.iter().try_for_each(|&entry| self.insert(entry, cpus))?;
-        last.into_iter().try_for_each(|&entry| self.remove(entry))
+        changes.add.iter().try_for_each(|&entry| self.insert(entry, &mut table, cpus))?;
+        table.arrays.end_copies();
+        last.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
+        table.set_fair_share();
+        if changes.add.iter().chain(&changes.remove).any(|entry| matches!(entry, Entry::Hairpin(..))) {
+            self.hint_at_hairpin_cidrs(&table)?;
+        }
+        Ok(())
     }
 
-    fn insert(&mut self, entry: Entry, cpus: usize) -> Result<()> {
+    pub(super) fn hint_at_hairpin_cidrs(&self, table: &FlowTable) -> Result<()> {
+        let hints = &table.arrays.globals.hints.hairpin;
+        let mut wanted = vec![0; hints.len()];
+        for cidr in self.hairpin.keys() {
+            let cidr = cidr?;
+            Hints::blocks(cidr.data(), cidr.prefix_len()).for_each(|block| wanted[block] = 1);
+        }
+        hints.iter().zip(wanted).for_each(|(hint, value)| hint.set(value));
+        Ok(())
+    }
+
+    fn insert(&mut self, entry: Entry, table: &mut FlowTable, cpus: usize) -> Result<()> {
         match entry {
             Entry::Rule(rule, bits) => self.rules.insert(&Key::new(bits, rule), 0, 0)?,
             Entry::Hairpin(address, bits) => self.hairpin.insert(&Key::new(bits, address), 0, 0)?,
@@ -85,20 +117,32 @@ impl PinnedMaps {
                     if refusal.io_error.kind() == ErrorKind::InvalidInput => {}
                 inserted => inserted?,
             },
-            Entry::Binding(address, binding) => self.bindings.insert(address, binding, 0)?,
-            Entry::Backend(address, backend) => self.backends.insert(address, backend, 0)?,
+            Entry::Share(workload) => _ = table.serve(workload)?,
+            Entry::Hint(index) => table.arrays.globals.hints.ours[usize::from(index)].set(1),
+            Entry::Binding(address, it) => {
+                self.bindings.insert(address, Binding { slot: table.serve(it.workload)?, ..it }, 0)?
+            }
+            Entry::Backend(address, it) => {
+                self.backends.insert(address, Backend { slot: table.serve(it.workload)?, ..it }, 0)?
+            }
         }
         Ok(())
     }
 
-    fn remove(&mut self, entry: Entry) -> Result<()> {
+    fn remove(&mut self, entry: Entry, table: &FlowTable) -> Result<()> {
         match entry {
             Entry::Rule(rule, bits) => self.rules.remove(&Key::new(bits, rule))?,
             Entry::Hairpin(address, bits) => self.hairpin.remove(&Key::new(bits, address))?,
             Entry::Uplink(index) => self.uplinks.remove(&index)?,
-            Entry::Counters(tag) => self.counters.remove(&tag)?,
+            Entry::Counters(tag) => {
+                // Most bindings have none.
+                _ = self.segments.remove(&tag);
+                self.counters.remove(&tag)?
+            }
             // The kernel is first to remove the entry of a pod that has gone.
             Entry::Pod(veth) => _ = self.pods.remove(veth),
+            Entry::Share(workload) => table.dismiss(workload),
+            Entry::Hint(index) => table.arrays.globals.hints.ours[usize::from(index)].set(0),
             Entry::Binding(address, _) => self.bindings.remove(&address)?,
             Entry::Backend(address, _) => self.backends.remove(&address)?,
         }
@@ -107,6 +151,9 @@ impl PinnedMaps {
 
     pub(crate) fn add_counts(&self, tag: Tag, total: &mut inspect::Counters) {
         let traffic = |Traffic { packets, bytes }| inspect::Traffic { packets, bytes };
+        for &cpu in self.segments.get(&tag, 0).iter().flat_map(|values| values.iter()) {
+            total.outbound.stack += traffic(cpu);
+        }
         // The binding may have gone since it was listed.
         for cpu in self.counters.get(&tag, 0).iter().flat_map(|values| values.iter()) {
             total.inbound.shortcut += traffic(cpu.in_fast_path);

@@ -1,10 +1,12 @@
 //! The fast path layer: loading the programs, and their pinned maps and links.
 
 pub(crate) mod entries;
-mod flow_tables;
+mod flow_table;
 mod hooks;
 mod maps;
+mod route_hints;
 mod sweep;
+mod v1;
 
 use std::{
     collections::BTreeSet,
@@ -17,13 +19,14 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::{Ebpf, EbpfLoader};
 pub(crate) use entries::Entry;
-pub(crate) use flow_tables::FlowTables;
+pub(crate) use flow_table::FlowTable;
 pub(crate) use hooks::Hook;
 pub(crate) use maps::PinnedMaps;
 use mooring_ebpf::{LAYOUT, Program, Table};
 use nix::sys::statfs;
 use strum::VariantArray;
 use sweep::Sweeper;
+use tokio::task::JoinSet;
 
 const BPFFS: &str = "/sys/fs/bpf";
 const PINS: &str = "/sys/fs/bpf/mooring";
@@ -36,6 +39,7 @@ pub(crate) struct Programs {
     object: Ebpf,
     pub(crate) maps: PinnedMaps,
     pub(crate) sweeper: Sweeper,
+    _route_hints: JoinSet<()>,
     detached_at: Option<Instant>,
 }
 
@@ -46,23 +50,37 @@ impl Programs {
             statfs::statfs(BPFFS).is_ok_and(|found| found.filesystem_type() == statfs::BPF_FS_MAGIC);
         ensure!(is_mounted, "{BPFFS} is not a bpffs; mount one there for the eBPF datapath");
         make_directories()?;
+        if v1::is_pinned() {
+            v1::share_maps().context("cannot take over the earlier agent's maps")?;
+        }
         let mut loader = EbpfLoader::new();
         // The programs read no kernel type, so they need no relocation.
-        loader
-            .btf(None)
-            .default_map_pin_directory(maps_directory())
-            .map_max_entries(Table::Confirmed.into(), max_flows)
-            .map_max_entries(Table::Transient.into(), max_flows);
+        loader.btf(None).default_map_pin_directory(maps_directory());
+        for (table, size) in Table::sizes(max_flows) {
+            loader.map_max_entries(table.into(), size);
+        }
         let object = match file {
             Some(file) => {
                 loader.load_file(file).with_context(|| format!("cannot load {}", file.display()))?
             }
             None => loader.load(BUILT_IN).context("cannot load the eBPF programs")?,
         };
-        let mut programs =
-            Self { object, maps: PinnedMaps::open()?, sweeper: Sweeper::start()?, detached_at: None };
+        let mut programs = Self {
+            object,
+            maps: PinnedMaps::open()?,
+            sweeper: Sweeper::start()?,
+            _route_hints: route_hints::start()?,
+            detached_at: None,
+        };
         for &program in Program::VARIANTS {
             programs.program(program)?.load().with_context(|| format!("the kernel refused {program:?}"))?;
+        }
+        let table = FlowTable::open()?;
+        table.arrays.set_up(rand::random());
+        // An earlier agent may have been killed between a change of the ranges and of their hints.
+        programs.maps.hint_at_hairpin_cidrs(&table)?;
+        if v1::is_pinned() {
+            v1::take_over(&mut programs).context("cannot take over the earlier agent's flows")?;
         }
         Ok(programs)
     }
@@ -78,7 +96,7 @@ impl Programs {
 }
 
 pub(crate) fn is_pinned() -> bool {
-    map_pin(Table::Bindings).exists()
+    map_pin(Table::Bindings).exists() || v1::is_pinned()
 }
 
 /// Unpins everything, which detaches the programs and frees the maps.

@@ -1,18 +1,18 @@
-//! Removes dead flows. The programs already ignore them, but left in a table they would
-//! push out connections that are merely idle.
+//! Removes dead flows. The programs already ignore them, but they count against their workload's share.
 
 use std::{
     sync::mpsc::{self, RecvTimeoutError, SyncSender},
     time::Duration,
 };
 
+use ahash::AHashSet;
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
-use mooring_ebpf::{Address, Binding, Flow, FlowKey, Seconds, Table, Tag, protocol};
+use mooring_ebpf::{Address, Binding, Flow, Seconds, Table, Tag, protocol};
 use tracing::warn;
 
 use super::{
-    flow_tables::{FlowTable, FlowTables, now, walk},
+    flow_table::{FlowTable, now},
     maps::open,
 };
 
@@ -27,13 +27,11 @@ pub(crate) struct Sweeper(SyncSender<()>);
 impl Sweeper {
     pub(super) fn start() -> Result<Self> {
         let bindings = open(Table::Bindings)?;
-        let FlowTables { confirmed, transient } = FlowTables::open()?;
-        let mut tables = [confirmed, transient];
         let (wake, woken) = mpsc::sync_channel(1);
         std::thread::spawn(move || {
             while woken.recv_timeout(SWEEP_EVERY) != Err(RecvTimeoutError::Disconnected) {
-                if let Err(error) = tables.iter_mut().try_for_each(|table| sweep(table, &bindings)) {
-                    warn!("cannot sweep the flow tables: {error:#}");
+                if let Err(error) = sweep(&bindings) {
+                    warn!("cannot sweep the flow table: {error:#}");
                 }
             }
         });
@@ -46,28 +44,21 @@ impl Sweeper {
     }
 }
 
-fn sweep(table: &mut FlowTable, bindings: &HashMap<MapData, Address, Binding>) -> Result<()> {
-    let now = now()?;
-    let has_owner = |flow: &Flow| {
-        flow.owner == Tag::FOREIGN || bindings.get(&flow.public, 0).is_ok_and(|held| held.tag == flow.owner)
-    };
-    let end = |key: &FlowKey, flow: &Flow| match key.alias {
-        0 if has_owner(flow) => flow.expires,
-        0 if key.protocol == protocol::TCP => flow.expires.min(Seconds(now.0 + RETRANSMITS_FOR)),
-        0 => now,
-        _ => table.get(&key.target(flow), 0).ok().filter(has_owner).map_or(now, |target| target.expires),
-    };
-    let ends = walk(table)?.map(|(key, flow)| (key, flow, end(&key, &flow)));
-    let due: Vec<_> =
-        ends.filter(|(key, flow, end)| *end <= now || key.alias == 0 && *end < flow.expires).collect();
-    for (key, flow, expires) in due {
-        // The key may have gone to a new flow, or the entry been evicted, meanwhile.
-        if table.get(&key, 0).is_ok_and(|present| present == flow) {
-            let _ = if expires <= now {
-                table.remove(&key)
-            } else {
-                table.insert(key, Flow { expires, ..flow }, 0)
-            };
+fn sweep(bindings: &HashMap<MapData, Address, Binding>) -> Result<()> {
+    let (arrays, now) = (FlowTable::open()?.arrays, now()?);
+    let mut owners = AHashSet::from([Tag::FOREIGN]);
+    for mut it in arrays.walk(now, |header| !header.is_busy() || header.expires_in(now).is_none()) {
+        let Some(expires_in) = it.header.expires_in(now) else {
+            it.remove(&arrays);
+            continue;
+        };
+        let Flow { owner, public, .. } = it.flow;
+        if owners.contains(&owner) || bindings.get(&public, 0).is_ok_and(|held| held.tag == owner) {
+            owners.insert(owner);
+        } else if it.key.protocol != protocol::TCP {
+            it.remove(&arrays);
+        } else if expires_in > RETRANSMITS_FOR {
+            it.update(&arrays, it.header.progress(), Seconds(now.0 + RETRANSMITS_FOR));
         }
     }
     Ok(())

@@ -1,25 +1,30 @@
 //! The flows through this node's addresses, whichever of eBPF and conntrack holds them.
 
+mod callers;
+mod fairness;
 mod share;
 mod stale;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use callers::Callers;
+pub(crate) use fairness::{Losses, keep_fair};
+use itertools::Itertools;
 use mooring_api::{
     inspect::{Flow, FlowState, Opener},
     nat::Datapath,
 };
 use parking_lot::RwLock;
-pub(crate) use share::share;
-use tokio::sync::watch;
+pub(crate) use share::{Fetched, share};
 
 use super::{
-    fastpath::FlowTables,
+    fastpath::FlowTable,
     netfilter::conntrack::{Connection, Conntrack},
 };
 use crate::plan::{Binding, Bindings, Ranges};
@@ -27,41 +32,52 @@ use crate::plan::{Binding, Bindings, Ranges};
 /// The most flows that one listing holds, and so the most of one workload that follow it in a migration.
 pub(crate) const MAX_LISTED: usize = 100_000;
 
+/// How long the flows of a withdrawn address can still be fetched. Its VM may have migrated while the
+/// target's agent or the controller was down.
+const DEPARTED_FOR: Duration = Duration::from_secs(120);
+
 /// What flows may be listed and resumed for.
 #[derive(Default)]
 struct Served {
     datapath: Option<Datapath>,
     bindings: Arc<Bindings>,
     ranges: Ranges,
+    /// The flows that each withdrawn address had, and when.
+    departed: BTreeMap<IpAddr, (Instant, Vec<Flow>)>,
+    callers: Callers,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Flows {
     served: Arc<RwLock<Served>>,
-    caught_up: watch::Sender<BTreeSet<IpAddr>>,
 }
 
 /// A flow, with its entry if conntrack holds it.
 type Tracked = (Flow, Option<Connection>);
 
 impl Flows {
-    /// The served addresses whose flows have been taken in from another node.
-    pub(crate) fn caught_up(&self) -> watch::Receiver<BTreeSet<IpAddr>> {
-        self.caught_up.subscribe()
-    }
-
     /// Once this returns, no flow is resumed for a binding that it leaves out.
     pub(super) fn serve(&self, datapath: Datapath, bindings: Arc<Bindings>, ranges: &Ranges) {
-        let mut present = self.served.write();
-        *present = Served { datapath: Some(datapath), bindings, ranges: ranges.clone() };
-        self.caught_up.send_if_modified(|addresses| {
-            addresses.extract_if(.., |address| !present.bindings.contains_key(address)).count() > 0
-        });
+        let mut served = self.served.write();
+        served
+            .departed
+            .retain(|address, (at, _)| at.elapsed() < DEPARTED_FOR && !bindings.contains_key(address));
+        served.callers.retain(&bindings);
+        (served.datapath, served.bindings, served.ranges) = (Some(datapath), bindings, ranges.clone());
     }
 
-    /// The flows of these addresses, or with none of all.
+    /// The flows of these addresses, even if they have just been withdrawn. With none, those of all that are served.
     pub(crate) fn list(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Flow>> {
-        Ok(self.held(addresses, limit)?.into_iter().map(|(flow, _)| flow).collect())
+        let departed = || {
+            let served = self.served.read();
+            addresses.iter().filter_map(|address| served.departed.get(address).cloned()).collect_vec()
+        };
+        let (before, held) = (departed(), self.held(addresses, limit)?);
+        // A short list would tell a migration's target that it has all the flows.
+        ensure!(departed().len() == before.len(), "an address was withdrawn during the listing; ask again");
+        let flows =
+            held.into_iter().map(|(flow, _)| flow).chain(before.into_iter().flat_map(|(_, flows)| flows));
+        Ok(flows.take(limit).collect())
     }
 
     fn held(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Tracked>> {
@@ -73,10 +89,10 @@ impl Flows {
             .filter(is_asked)
             .map(|binding| (binding.address, binding.clone()))
             .collect();
-        let uses_ebpf = served.datapath == Some(Datapath::Ebpf);
+        let uses_ebpf = served.datapath.context("the agent has yet to read the kernel")? == Datapath::Ebpf;
         drop(served);
 
-        let in_ebpf = if uses_ebpf { FlowTables::open()?.list(&bindings, limit)? } else { Vec::new() };
+        let in_ebpf = if uses_ebpf { FlowTable::open()?.list(&bindings, limit)? } else { Vec::new() };
         let mut room = in_ebpf.len()..limit;
         let is_wanted =
             |connection: &Connection| connection.flow(&bindings).is_some() && room.next().is_some();
@@ -92,7 +108,7 @@ impl Flows {
         let held = self.held(addresses, MAX_LISTED)?;
         let ours: HashMap<_, _> = held.iter().map(|held| (backend_side(&held.0), held)).collect();
         let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
-        let mut tables = uses_ebpf.then(FlowTables::open).transpose()?;
+        let table = uses_ebpf.then(FlowTable::open).transpose()?;
         let conntrack = Conntrack::open()?;
         for flow in theirs.iter().filter(|flow| addresses.contains(&flow.public.ip())) {
             // Locked for one flow at a time, so that a long list holds up no change of the node.
@@ -106,26 +122,22 @@ impl Flows {
                 Some((flow, connection)) => (Some(flow), connection.as_ref()),
                 None => (None, None),
             };
-            match (step(flow, ours), &mut tables, connection) {
+            match (step(flow, ours), &table, connection) {
                 (Step::Skip, ..) | (Step::Expire, None, None) => {}
                 (Step::Expire, _, Some(connection)) => conntrack.expire(connection, flow.expires_in)?,
-                (Step::Expire, Some(tables), None) => tables.expire(flow, binding)?,
-                (step, Some(tables), None) if !served.ranges.is_hairpin(flow.peer.ip()) => {
+                (Step::Expire, Some(table), None) => table.expire(flow, binding)?,
+                (step, Some(table), None) if !served.ranges.is_hairpin(flow.peer.ip()) => {
                     if step != Step::Keep {
-                        tables.resume(flow, binding)?;
+                        table.resume(flow, binding)?;
                     }
                 }
                 (Step::Keep | Step::Advance, _, Some(connection)) if connection.is_strict => {
                     conntrack.loosen(connection)?
                 }
                 (Step::Keep | Step::Advance, ..) => {}
-                (Step::Adopt, ..) => conntrack.resume(flow)?,
+                (Step::Adopt, ..) => conntrack.resume(&served.callers.with_real_source(*flow))?,
             }
         }
-        let served = self.served.read();
-        let resumed = addresses.iter().filter(|address| served.bindings.contains_key(address));
-        self.caught_up
-            .send_if_modified(|known| resumed.filter(|&&address| known.insert(address)).count() > 0);
         Ok(())
     }
 }

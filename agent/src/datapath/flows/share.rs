@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -12,14 +12,14 @@ use itertools::Itertools;
 use kube::{Api, Client};
 use mooring_api::{inspect::Flow, limits::ADDRESSES_PER_WORKLOAD, nat::NATNode};
 use tokio::{
-    sync::watch::Receiver,
+    sync::watch::{Receiver, Sender},
     task::{JoinHandle, block_in_place},
     time::{sleep, timeout},
 };
 use tracing::warn;
 
-use super::{Flows, MAX_LISTED};
-use crate::desired::Peers;
+use super::{Flows, MAX_LISTED, callers};
+use crate::desired::{Peers, SharedMap};
 
 const FETCH_EVERY: Duration = Duration::from_millis(100);
 /// With many flows fetches come further apart, so that they take a fifth of a CPU at most.
@@ -27,20 +27,36 @@ const REST: u32 = 4;
 const RETRY: Duration = Duration::from_millis(500);
 const API_PATIENCE: Duration = Duration::from_secs(3);
 
+/// For each peer, the NATMaps as they stood when the last fetch from it began that succeeded.
+pub(crate) type Fetched = Peers;
+
 /// Runs one task for each peer, so that a silent one holds up no other.
-pub(crate) async fn share(client: Client, flows: Flows, mut peers: Receiver<Peers>) {
+pub(crate) async fn share(
+    client: Client,
+    flows: Flows,
+    mut peers: Receiver<Peers>,
+    fetched: Sender<Fetched>,
+) {
     let mut tasks = BTreeMap::<String, JoinHandle<()>>::new();
     while peers.changed().await.is_ok() {
         let nodes = peers.borrow_and_update().keys().cloned().collect_vec();
         tasks.extract_if(.., |node, _| !nodes.contains(node)).for_each(|(_, task)| task.abort());
+        fetched.send_modify(|fetched| fetched.retain(|node, _| nodes.contains(node)));
         for node in nodes {
-            let follow = follow(Api::all(client.clone()), node.clone(), flows.clone(), peers.clone());
+            let follow =
+                follow(Api::all(client.clone()), node.clone(), flows.clone(), peers.clone(), fetched.clone());
             tasks.entry(node).or_insert_with(|| tokio::spawn(follow));
         }
     }
 }
 
-async fn follow(reports: Api<NATNode>, node: String, flows: Flows, peers: Receiver<Peers>) {
+async fn follow(
+    reports: Api<NATNode>,
+    node: String,
+    flows: Flows,
+    peers: Receiver<Peers>,
+    fetched: Sender<Fetched>,
+) {
     let (mut port, mut was_cut) = (None, false);
     loop {
         // The peer's certificate changes when it restarts. With the API away, the last one known is still tried.
@@ -49,11 +65,10 @@ async fn follow(reports: Api<NATNode>, node: String, flows: Flows, peers: Receiv
             Err(error) => warn!(node, "cannot find a peer's port: {error:#}"),
         }
         while let Some(port) = &port {
-            let (started, addresses) =
-                (Instant::now(), peers.borrow().get(&node).cloned().unwrap_or_default());
-            match fetch(port, &addresses, &flows).await {
+            let (started, maps) = (Instant::now(), peers.borrow().get(&node).cloned().unwrap_or_default());
+            match fetch(port, &maps, &flows).await {
                 Ok(most) if most >= MAX_LISTED && !std::mem::replace(&mut was_cut, true) => {
-                    warn!(node, ?addresses, "only {MAX_LISTED} of a workload's flows follow it to this node");
+                    warn!(node, ?maps, "only {MAX_LISTED} of a workload's flows follow it to this node");
                 }
                 Ok(_) => {}
                 Err(error) => {
@@ -61,6 +76,7 @@ async fn follow(reports: Api<NATNode>, node: String, flows: Flows, peers: Receiv
                     break;
                 }
             }
+            fetched.send_if_modified(|fetched| fetched.insert(node.clone(), maps.clone()) != Some(maps));
             sleep(FETCH_EVERY.max(started.elapsed() * REST)).await;
         }
         sleep(RETRY).await;
@@ -75,14 +91,15 @@ async fn find_port(reports: &Api<NATNode>, node: &str) -> Result<(SocketAddr, St
 /// Gives the length of the longest list that came.
 async fn fetch(
     (endpoint, fingerprint): &(SocketAddr, String),
-    addresses: &[IpAddr],
+    maps: &[SharedMap],
     flows: &Flows,
 ) -> Result<usize> {
-    let mut most = 0;
+    let (mut most, addresses) = (0, maps.iter().flat_map(|map| &map.addresses).copied().collect_vec());
     for addresses in addresses.chunks(ADDRESSES_PER_WORKLOAD) {
         let path = format!("/flows?addresses={}&limit={MAX_LISTED}", addresses.iter().join(","));
         let body = mooring_daemon::get(*endpoint, fingerprint, &mooring_daemon::own_token()?, &path).await?;
-        let listed: Vec<Flow> = serde_json::from_slice(&body)?;
+        let listed =
+            serde_json::from_slice::<Vec<Flow>>(&body)?.into_iter().map(callers::from_afar).collect_vec();
         most = most.max(listed.len());
         block_in_place(|| flows.resume(&addresses.iter().copied().collect(), &listed))?;
     }

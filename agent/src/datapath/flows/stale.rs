@@ -1,33 +1,69 @@
-//! What becomes of the flows that are open when an address comes or goes.
+//! What becomes of the flows that are open when an address comes or goes, or its filter changes.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Instant,
+};
 
 use anyhow::Result;
+use itertools::Itertools;
 use mooring_api::{
-    inspect::{Flow, FlowState},
+    filter::{Filter, Method, Protocol},
+    inspect::{Flow, FlowState, Opener},
     nat::Datapath,
 };
-use mooring_ebpf::Direction;
+use mooring_ebpf::{Direction, ct_mark, protocol};
 
-use super::{Connection, Conntrack, FlowTables, Flows};
+use super::{Connection, Conntrack, FlowTable, Flows, MAX_LISTED, callers};
 use crate::plan::{Bindings, Plan};
 
 impl Flows {
+    /// Ends conntrack's flows, since the fast path's end with their binding, and keeps a list of both for a
+    /// migration's target to fetch. Local calls to an address that has migrated go on to its new node.
+    pub(in crate::datapath) fn end(&self, addresses: &BTreeSet<IpAddr>, plan: &Plan) -> Result<()> {
+        // Locked throughout, so that nothing is resumed or listed for them meanwhile.
+        let mut served = self.served.write();
+        let ended: Bindings =
+            Arc::make_mut(&mut served.bindings).extract_if(.., |it, _| addresses.contains(it)).collect();
+        let uses_ebpf = served.datapath == Some(Datapath::Ebpf);
+        let mut flows = if uses_ebpf { FlowTable::open()?.list(&ended, MAX_LISTED)? } else { Vec::new() };
+        let conntrack = Conntrack::open()?;
+        for flow in conntrack.forget(|it| it.uses_any(addresses))?.iter().filter_map(|it| it.flow(&ended)) {
+            flows.push(flow);
+            let has_migrated = ended[&flow.public.ip()].migrating && !plan.serves(flow.public.ip());
+            if let Some(onward) = callers::after_departure(flow, &plan.ranges).filter(|_| has_migrated) {
+                conntrack.resume(&onward)?;
+            }
+        }
+        let mut by_address = flows.into_iter().take(MAX_LISTED).into_group_map_by(|flow| flow.public.ip());
+        let departed = ended
+            .into_keys()
+            .map(|address| (address, (Instant::now(), by_address.remove(&address).unwrap_or_default())));
+        served.departed.extend(departed);
+        Ok(())
+    }
+
     /// Tells the fast path that the open connections of these bindings' backends are none of ours.
     pub(in crate::datapath) fn spare(&self, newcomers: &Bindings, plan: &Plan) -> Result<()> {
         let workloads: BTreeMap<_, _> = newcomers.values().map(|it| (it.backend, it.workload)).collect();
+        let migrating = migrating_backends(newcomers);
         let foreign = |connection: &Connection| {
             let ways = [(connection.original, Direction::Out), (connection.reply, Direction::In)];
             let is_ours = ways.iter().any(|(tuple, _)| plan.bindings.contains_key(&tuple.destination.ip()));
             let sent = ways
                 .into_iter()
                 .find_map(|(tuple, opener)| Some((*workloads.get(&tuple.source.ip())?, tuple, opener)));
-            sent.filter(|(_, tuple, _)| !is_ours && !plan.ranges.is_hairpin(tuple.destination.ip()))
+            let is_stray = connection.is_stray() && migrating.contains(&connection.original.source.ip());
+            sent.filter(|(_, tuple, _)| {
+                !is_ours && !is_stray && !plan.ranges.is_hairpin(tuple.destination.ip())
+            })
         };
         let connections = Conntrack::open()?.find(|connection| foreign(connection).is_some())?;
-        let mut tables = FlowTables::open()?;
+        let mut table = FlowTable::open()?;
         let mut foreign = connections.iter().filter_map(foreign);
-        foreign.try_for_each(|(workload, sent, opener)| tables.note_foreign(workload, sent, opener))
+        foreign.try_for_each(|(workload, sent, opener)| table.note_foreign(workload, sent, opener))
     }
 
     /// Deletes the conntrack entries that would keep flows from the `arrived` addresses, and takes in the `orphans`.
@@ -35,6 +71,8 @@ impl Flows {
     /// Such an entry lasts for as long as packets keep coming. A client that was knocking before
     /// the address arrived has one, and under cozy-proxy every flow has. So has a workload's steady
     /// UDP flow that the CNI masqueraded, which can move to the primary, as a TCP connection cannot.
+    ///
+    /// An address whose filter has changed arrives again, and its open flows are filtered anew.
     pub(in crate::datapath) fn adopt(
         &self,
         arrived: &Bindings,
@@ -51,21 +89,46 @@ impl Flows {
                 && !plan.bindings.contains_key(&connection.reply.destination.ip());
             moves.then_some(*workload)
         };
-        let is_stale =
-            |it: &Connection| it.untranslated_flow(arrived).is_some() || masqueraded_for(it).is_some();
+        let migrating = migrating_backends(arrived);
+        let is_stale = |it: &Connection| {
+            it.untranslated_flow(arrived).is_some()
+                || masqueraded_for(it).is_some()
+                || (it.is_stray() && migrating.contains(&it.original.source.ip()))
+        };
         let conntrack = Conntrack::open()?;
-        let connections = conntrack.find(is_stale)?;
+        let primary_of: BTreeMap<_, _> =
+            plan.bindings.values().filter(|it| it.egress).map(|it| (it.backend, it.address)).collect();
+        let refusal = |flow: &Flow| {
+            // A workload on this node is filtered as its primary.
+            let source = primary_of.get(&flow.peer.ip()).copied().unwrap_or(flow.peer.ip());
+            refusal(&arrived[&flow.public.ip()].filter, source, flow)
+                .filter(|_| flow.opened_by == Opener::Peer)
+        };
+        let is_misjudged = |it: &Connection| {
+            let marked =
+                [ct_mark::PORT_CLOSED, ct_mark::SOURCE_DENIED].into_iter().find(|&mark| mark == it.mark);
+            it.flow(arrived).is_some_and(|flow| refusal(&flow) != marked)
+        };
+        let found = conntrack.find(|it| is_stale(it) || is_misjudged(it))?;
+        let (connections, misjudged): (Vec<_>, Vec<_>) = found.into_iter().partition(is_stale);
+        for connection in &misjudged {
+            match connection.flow(arrived).as_ref().and_then(refusal) {
+                Some(mark) => conntrack.refuse(connection, mark)?,
+                None => conntrack.delete(connection)?,
+            }
+        }
         let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
-        let mut tables = uses_ebpf.then(FlowTables::open).transpose()?;
+        let table = uses_ebpf.then(FlowTable::open).transpose()?;
         for connection in &connections {
             // Conntrack's first, or a reply on its way would make the eBPF entry again.
             conntrack.delete(connection)?;
-            if let Some((tables, workload)) = tables.as_mut().zip(masqueraded_for(connection)) {
-                tables.forget_foreign(workload, connection.original);
+            if let Some((table, workload)) = table.as_ref().zip(masqueraded_for(connection)) {
+                table.forget_foreign(workload, connection.original)?;
             }
         }
+        let flows = connections.iter().filter_map(|connection| connection.untranslated_flow(arrived));
+        flows.clone().for_each(|flow| self.served.write().callers.note(&flow, &plan.ranges));
         if plan.takes_over {
-            let flows = connections.iter().filter_map(|connection| connection.untranslated_flow(arrived));
             orphans.extend(
                 flows.filter(|it| it.state > FlowState::Opening && !plan.ranges.is_hairpin(it.peer.ip())),
             );
@@ -74,4 +137,21 @@ impl Flows {
         }
         self.resume(&arrived.keys().copied().collect(), &orphans)
     }
+}
+
+fn migrating_backends(bindings: &Bindings) -> BTreeSet<IpAddr> {
+    bindings.values().filter(|it| it.migrating).map(|it| it.backend).collect()
+}
+
+/// The conntrack mark that says why the filter would not let `source` open this flow, if it would not.
+fn refusal(filter: &Filter, source: IpAddr, flow: &Flow) -> Option<u32> {
+    if !filter.source_ranges.is_empty() && !filter.source_ranges.iter().any(|range| range.contains(&source)) {
+        return Some(ct_mark::SOURCE_DENIED);
+    }
+    let is_open = match Protocol::from_number(flow.protocol) {
+        _ if filter.method == Method::WholeIP => true,
+        Some(protocol) => filter.ports.iter().any(|range| range.contains(protocol, flow.public.port())),
+        None => filter.allow_icmp && matches!(flow.protocol, protocol::ICMP | protocol::ICMPV6),
+    };
+    (!is_open).then_some(ct_mark::PORT_CLOSED)
 }

@@ -3,17 +3,13 @@
 use std::fmt;
 
 use anyhow::Result;
-use mooring_api::Family;
 use netlink_packet_netfilter::{
     NetfilterProtoFamily,
     nftables::{ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableMessage},
 };
 use nix::libc;
 
-use super::{
-    netlink::{Object, Socket, Transaction},
-    table_family,
-};
+use super::netlink::{Object, Socket, Transaction};
 
 /// Every kind of object names its table first.
 pub(super) const TABLE_NAME: u16 = 1;
@@ -80,7 +76,7 @@ impl Socket {
     }
 
     /// A table with its chains and rules, in the kernel's own bytes.
-    pub(super) fn outline(&self, family: Family, table: &str) -> Result<Vec<u8>> {
+    pub(super) fn outline(&self, family: NetfilterProtoFamily, table: &str) -> Result<Vec<u8>> {
         let requests = [
             NfTablesMessage::GetTable(TableMessage { attributes: Vec::new() }),
             all_chains(),
@@ -88,7 +84,7 @@ impl Socket {
         ];
         let mut outline = Vec::new();
         for request in requests {
-            let objects = self.dump(table_family(family), request)?.into_iter();
+            let objects = self.dump(family, request)?.into_iter();
             let its_own = objects.filter(|object| object.attributes().text(TABLE_NAME) == Some(table));
             outline.extend(its_own.flat_map(|object| object.bytes));
         }
@@ -102,10 +98,10 @@ fn all_chains() -> NfTablesMessage {
 
 impl Transaction {
     /// Adding it first makes sure that it exists.
-    pub(super) fn remove_table(&mut self, family: Family, name: &str) {
+    pub(super) fn remove_table(&mut self, family: NetfilterProtoFamily, name: &str) {
         for verb in [NfTablesMessage::NewTable, NfTablesMessage::DeleteTable] {
             let table = TableMessage { attributes: vec![TableAttribute::Name(name.into())] };
-            self.push(table_family(family), verb(table));
+            self.push(family, verb(table));
         }
     }
 }

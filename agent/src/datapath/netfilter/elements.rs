@@ -16,7 +16,7 @@ use crate::{
     plan::{Binding, Bindings, Plan, Ranges},
 };
 
-/// The sets and maps that the agent fills. `base.nft` and `standalone.nft` give their types.
+/// The sets and maps that the agent fills. The files in `rules` give their types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub(super) enum Set {
@@ -28,11 +28,17 @@ pub(super) enum Set {
     Gateways,
     Public,
     Attracted,
+    Migrating,
     Suspended,
     Backends,
     Primaries,
     Pairs,
     Holders,
+    Guarded,
+    Entrances,
+    Bridged,
+    BridgePorts,
+    OverShare,
     Whole,
     Echo,
     Ports,
@@ -108,18 +114,29 @@ pub(in crate::datapath) fn shared(plan: &Plan) -> Vec<Element> {
     of_ranges(&plan.ranges)
         .chain(plan.attracted.iter().map(|&address| Element::single(Set::Attracted, address)))
         .chain(plan.gateways.iter().map(|&address| Element::single(Set::Gateways, address)))
+        .chain(plan.over_share.iter().map(|&address| Element::single(Set::OverShare, address)))
         .chain(iproduct!(Family::ALL, &plan.uplinks).map(uplink))
         .collect()
 }
 
 pub(in crate::datapath) fn of_backend(backend: &Backend, datapath: Datapath) -> Vec<Element> {
-    let checks_pod = datapath == Datapath::Nftables && backend.access.pod.is_some();
-    let stand_in = |it: &Binding| Element {
-        value: Some(it.address.into()),
-        ..Element::single(Set::StandIns, it.backend)
-    };
-    let elements = backend.bindings.iter().flat_map(|binding| of_binding(binding, datapath));
-    elements.chain(backend.bindings.first().filter(|_| checks_pod).map(stand_in)).collect()
+    let mut elements: Vec<_> =
+        backend.bindings.iter().flat_map(|binding| of_binding(binding, datapath)).collect();
+    let Binding { address, backend: ip, .. } = backend.bindings[0];
+    if datapath == Datapath::Nftables {
+        elements.push(Element { value: Some(address.into()), ..Element::single(Set::StandIns, ip) });
+    }
+    if let Some(veth) = backend.access.only_entrance() {
+        let [guarded, entrances] = if backend.access.is_bridged {
+            [Set::Bridged, Set::BridgePorts]
+        } else {
+            [Set::Guarded, Set::Entrances]
+        };
+        let entrance =
+            Element { key: vec![ip.into(), Field::Number(veth)], ..Element::single(entrances, ip) };
+        elements.extend([Element::single(guarded, ip), entrance]);
+    }
+    elements
 }
 
 pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> Vec<Element> {
@@ -140,6 +157,7 @@ pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> 
     let memberships = [
         (Set::Public, true),
         (Set::Suspended, binding.suspended),
+        (Set::Migrating, binding.migrating),
         (Set::Whole, is_whole),
         (Set::Echo, *allow_icmp),
         (Set::Limited, !source_ranges.is_empty()),
@@ -202,6 +220,7 @@ fn absorb(binding: &mut Binding, element: &Element) -> Option<()> {
         (Set::Holders, [Field::Number(mark)]) => binding.tag = Tag((*mark).into()),
         (Set::Primaries, _) => binding.egress = true,
         (Set::Suspended, _) => binding.suspended = true,
+        (Set::Migrating, _) => binding.migrating = true,
         (Set::Whole, _) => binding.filter.method = Method::WholeIP,
         (Set::Echo, _) => binding.filter.allow_icmp = true,
         (Set::Sources, [Field::Net(range)]) => binding.filter.source_ranges.push(*range),

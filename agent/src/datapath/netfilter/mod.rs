@@ -1,7 +1,7 @@
 //! The netfilter layer: our nftables tables, read whole and changed in single transactions, and conntrack.
 
 mod chains;
-pub(super) mod conntrack;
+pub(crate) mod conntrack;
 pub(super) mod elements;
 mod filters;
 mod legacy;
@@ -42,7 +42,7 @@ const TABLE: &str = "mooring";
 const COZY_PROXY: &str = "cozy_proxy";
 
 /// The sets whose elements count packets. Drops are named for their `mooring_ebpf::Reason`.
-const COUNTER_SETS: [&str; 10] = [
+const COUNTER_SETS: [&str; 11] = [
     "in_stack",
     "in_internal",
     "out_stack",
@@ -53,6 +53,7 @@ const COUNTER_SETS: [&str; 10] = [
     "dropped_UnknownFlow",
     "dropped_Spoofed",
     "dropped_PodGone",
+    "dropped_OverShare",
 ];
 
 /// What our tables hold.
@@ -73,22 +74,24 @@ impl Tables {
     pub(crate) fn read(socket: &Socket) -> Result<Self> {
         let (mut tables, mut outline) = (Self { are_present: true, ..Self::default() }, Vec::new());
         for family in Family::ALL {
-            let its_outline = socket.outline(family, TABLE)?;
+            let its_outline = socket.outline(table_family(family), TABLE)?;
             tables.are_present &= !its_outline.is_empty();
             outline.extend(its_outline);
             for &set in Set::VARIANTS {
-                let elements = wire::decode(family, set, socket.elements(family, TABLE, set.into())?);
+                let (its_family, name) = set.place(family);
+                let elements = wire::decode(family, set, socket.elements(its_family, TABLE, &name)?);
                 tables.is_garbled |= elements.is_none();
                 tables.elements.extend(elements.into_iter().flatten());
             }
             for set in COUNTER_SETS {
-                for element in socket.elements(family, TABLE, set)? {
+                for element in socket.elements(table_family(family), TABLE, set)? {
                     if let Some((address, traffic)) = wire::address(&element.key).zip(element.count) {
                         tables.counts.entry(address).or_default().push((set, traffic));
                     }
                 }
             }
         }
+        outline.extend(socket.outline(NetfilterProtoFamily::Bridge, TABLE)?);
         Ok(Self { rules_digest: tag(outline).0, ..tables })
     }
 
@@ -138,12 +141,20 @@ pub(super) fn apply(
 }
 
 pub(super) fn install(socket: &Socket, ruleset: Ruleset) -> Result<()> {
-    socket.send_batch(ruleset.batch()).context("cannot install the nftables rules")
+    ruleset
+        .batches()
+        .into_iter()
+        .try_for_each(|batch| socket.send_batch(batch))
+        .context("cannot install the nftables rules")
 }
 
 pub(super) fn remove(socket: &Socket) -> Result<()> {
     let mut transaction = Transaction::default();
-    Family::ALL.into_iter().for_each(|family| transaction.remove_table(family, TABLE));
+    Family::ALL.into_iter().for_each(|family| transaction.remove_table(table_family(family), TABLE));
+    // A kernel may lack this family.
+    if !socket.outline(NetfilterProtoFamily::Bridge, TABLE)?.is_empty() {
+        transaction.remove_table(NetfilterProtoFamily::Bridge, TABLE);
+    }
     socket.commit(transaction).context("cannot remove the nftables tables")
 }
 
@@ -152,7 +163,7 @@ pub(crate) fn remove_with_flows() -> Result<()> {
     let socket = Socket::open()?;
     let addresses = Tables::read(&socket)?.bindings().into_keys().collect();
     remove(&socket)?;
-    Conntrack::open()?.forget(|flow| flow.uses_any(&addresses))
+    Conntrack::open()?.forget(|flow| flow.uses_any(&addresses)).map(drop)
 }
 
 fn table_family(family: Family) -> NetfilterProtoFamily {

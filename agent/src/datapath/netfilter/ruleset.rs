@@ -11,16 +11,19 @@ const _: () = assert!(cfg!(target_endian = "little"), "the batches hold little-e
 pub(crate) struct Ruleset {
     pub(crate) datapath: Datapath,
     pub(crate) routes_by_source: bool,
+    pub(crate) guards_bridges: bool,
 }
 
 impl Ruleset {
-    /// One transaction that replaces every rule and keeps every element.
-    pub(crate) fn batch(self) -> &'static [u8] {
-        match (self.datapath, self.routes_by_source) {
+    /// Each is a transaction that replaces every rule of its tables, and keeps every element.
+    pub(crate) fn batches(self) -> Vec<&'static [u8]> {
+        let main: &[u8] = match (self.datapath, self.routes_by_source) {
             (Datapath::Ebpf, false) => include_bytes!("compiled/ebpf.batch"),
             (Datapath::Ebpf, true) => include_bytes!("compiled/ebpf-by-source.batch"),
             (Datapath::Nftables, false) => include_bytes!("compiled/nftables.batch"),
             (Datapath::Nftables, true) => include_bytes!("compiled/nftables-by-source.batch"),
-        }
+        };
+        let bridge = self.guards_bridges.then_some(&include_bytes!("compiled/bridge.batch")[..]);
+        [main].into_iter().chain(bridge).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! What other programs have put in netfilter on this node.
 
 use anyhow::{Context, Result};
-use mooring_api::{Family, nat::Problem};
+use mooring_api::nat::Problem;
 use netlink_packet_netfilter::NetfilterProtoFamily;
 
 use super::{
@@ -50,11 +50,15 @@ impl Survey {
 
 fn cozy_proxy_pairs(socket: &Socket) -> Result<Pairs> {
     let pair = |element: Raw| Some((wire::address(&element.key)?, wire::address(&element.value?)?));
-    Ok(socket.elements(Family::IPv4, COZY_PROXY, COZY_PROXY_PAIRS)?.into_iter().filter_map(pair).collect())
+    Ok(socket
+        .elements(NetfilterProtoFamily::IPv4, COZY_PROXY, COZY_PROXY_PAIRS)?
+        .into_iter()
+        .filter_map(pair)
+        .collect())
 }
 
 pub(crate) fn remove_cozy_proxy(socket: &Socket) -> Result<()> {
     let mut transaction = Transaction::default();
-    transaction.remove_table(Family::IPv4, COZY_PROXY);
+    transaction.remove_table(NetfilterProtoFamily::IPv4, COZY_PROXY);
     socket.commit(transaction).context("cannot delete cozy-proxy's table")
 }

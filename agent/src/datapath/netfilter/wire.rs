@@ -6,9 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::Result;
 use itertools::Itertools;
 use mooring_api::{Family, inspect::Traffic, range::Range};
-use netlink_packet_netfilter::nftables::{
-    DataAttribute, ListAttribute, NfTablesMessage, SetElementAttribute, SetElementFlags, SetElementList,
-    SetElementMessage,
+use netlink_packet_netfilter::{
+    NetfilterProtoFamily,
+    nftables::{
+        DataAttribute, ListAttribute, NfTablesMessage, SetElementAttribute, SetElementFlags, SetElementList,
+        SetElementMessage,
+    },
 };
 use rtnetlink::packet_core::DefaultNla;
 
@@ -78,17 +81,35 @@ impl Set {
             Self::TcpRanges | Self::UdpRanges | Self::SctpRanges => (&[Address, Port], None),
             Self::Zones => (&[Address], Some(Zone)),
             Self::Marks => (&[Address], Some(Word)),
-            Self::Marked => (&[Address, Word], None),
+            Self::Marked | Self::Entrances | Self::BridgePorts => (&[Address, Word], None),
             Self::ClusterCidrs
             | Self::HairpinCidrs
             | Self::Gateways
             | Self::Public
             | Self::Attracted
+            | Self::Migrating
             | Self::Suspended
+            | Self::Guarded
+            | Self::Bridged
+            | Self::OverShare
             | Self::Whole
             | Self::Echo
             | Self::Limited
             | Self::WithSecondary => (&[Address], None),
+        }
+    }
+
+    /// The family of its table, and its name there. The bridge table has the sets of both address families.
+    pub(super) fn place(self, family: Family) -> (NetfilterProtoFamily, String) {
+        let name = <&str>::from(self);
+        match (self, family) {
+            (Self::Bridged | Self::BridgePorts, Family::IPv4) => {
+                (NetfilterProtoFamily::Bridge, format!("{name}_ip"))
+            }
+            (Self::Bridged | Self::BridgePorts, Family::IPv6) => {
+                (NetfilterProtoFamily::Bridge, format!("{name}_ip6"))
+            }
+            _ => (table_family(family), name.into()),
         }
     }
 
@@ -259,8 +280,8 @@ impl Raw {
 }
 
 impl Socket {
-    pub(super) fn elements(&self, family: Family, table: &str, set: &str) -> Result<Vec<Raw>> {
-        let lists = self.dump(table_family(family), NfTablesMessage::GetSetElement(naming(table, set)))?;
+    pub(super) fn elements(&self, family: NetfilterProtoFamily, table: &str, set: &str) -> Result<Vec<Raw>> {
+        let lists = self.dump(family, NfTablesMessage::GetSetElement(naming(table, set)))?;
         Ok(lists.iter().flat_map(|list| list.attributes().list(ELEMENTS)).filter_map(Raw::read).collect())
     }
 }
@@ -271,14 +292,16 @@ impl Transaction {
     /// The elements must come sorted.
     pub(super) fn add<'a>(&mut self, elements: impl Iterator<Item = &'a Element>) {
         for ((family, set), elements) in &elements.chunk_by(|element| (element.family, element.set)) {
-            self.change(NfTablesMessage::NewSetElement, family, set.into(), elements.flat_map(encode));
+            let (family, set) = set.place(family);
+            self.change(NfTablesMessage::NewSetElement, family, &set, elements.flat_map(encode));
         }
     }
 
     pub(super) fn delete<'a>(&mut self, elements: impl Iterator<Item = &'a Element>) {
         for ((family, set), elements) in &elements.chunk_by(|element| (element.family, element.set)) {
             let keys = elements.flat_map(encode).map(|raw| Raw { value: None, ..raw });
-            self.change(NfTablesMessage::DeleteSetElement, family, set.into(), keys);
+            let (family, set) = set.place(family);
+            self.change(NfTablesMessage::DeleteSetElement, family, &set, keys);
         }
     }
 
@@ -290,15 +313,21 @@ impl Transaction {
     pub(super) fn forget(&mut self, family: Family, set: &str, addresses: &[IpAddr]) {
         for verb in [NfTablesMessage::NewSetElement, NfTablesMessage::DeleteSetElement] {
             let keys = addresses.iter().map(|&address| Raw { key: octets(address), ..Raw::default() });
-            self.change(verb, family, set, keys);
+            self.change(verb, table_family(family), set, keys);
         }
     }
 
-    fn change(&mut self, verb: Verb, family: Family, set: &str, elements: impl Iterator<Item = Raw>) {
+    fn change(
+        &mut self,
+        verb: Verb,
+        family: NetfilterProtoFamily,
+        set: &str,
+        elements: impl Iterator<Item = Raw>,
+    ) {
         for chunk in &elements.chunks(ELEMENTS_PER_MESSAGE) {
             let mut message = naming(TABLE, set);
             message.attributes.push(SetElementList::Elements(chunk.map(Raw::write).collect()));
-            self.push(table_family(family), verb(message));
+            self.push(family, verb(message));
         }
     }
 }

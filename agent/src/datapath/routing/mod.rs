@@ -9,6 +9,7 @@ pub(crate) use announce::Announcer;
 use anyhow::Error;
 use itertools::{Itertools, chain};
 pub(crate) use listen::{Announcement, Listener};
+use mooring_api::Family;
 use request::Request;
 
 use crate::host::{EXPORT_TABLE, Hop, Host, Netlink, POD_TABLE, Route, Routing, Sysctls};
@@ -18,7 +19,7 @@ use crate::host::{EXPORT_TABLE, Hop, Host, Netlink, POD_TABLE, Route, Routing, S
 pub(crate) enum Phase {
     /// Stops attracting what is no longer wanted, announcements first.
     Withdraw,
-    /// Has the kernel answer for proxy neighbours.
+    /// Has the kernel answer for proxy neighbours, and withstand floods of fragments.
     Sysctls,
     /// Adds what is missing, announcements last.
     Install,
@@ -43,7 +44,15 @@ impl Router {
             )
             .collect(),
             Phase::Sysctls => {
-                return Vec::from_iter(self.sysctls.enable_proxies(&wanted.proxies, host).err());
+                let has_routes = |family: &Family| {
+                    wanted.routes.iter().any(|it| Family::of(it.destination.addr()) == *family)
+                };
+                let reassembly =
+                    Family::ALL.into_iter().filter(has_routes).map(|it| self.sysctls.ready_reassembly(it));
+                return reassembly
+                    .chain([self.sysctls.enable_proxies(&wanted.proxies, host)])
+                    .filter_map(Result::err)
+                    .collect();
             }
             Phase::Install => {
                 // An unreachable route would take effect if it came before the one that it stands behind.

@@ -185,6 +185,13 @@ spec:
                     rule: isIP(self)
                 maxItems: 2
                 type: array
+              endedAt:
+                description: >-
+                  When the pod was found to have ended, if this node only keeps a migrated
+                  workload's flows for another.
+                format: date-time
+                nullable: true
+                type: string
               nodeName:
                 maxLength: 253
                 minLength: 1
@@ -331,6 +338,11 @@ spec:
                       - message
                       - reason
                       type: object
+                    overShare:
+                      description: >-
+                        Whether the workload has lost flows in the last minute, for holding more than
+                        its share of the node's.
+                      type: boolean
                     serviceUID:
                       type: string
                   required:
@@ -391,6 +403,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              hasFlowsOf:
+                default: []
+                description: The peers whose flows an `Active` node has fetched since it saw that generation.
+                items:
+                  type: string
+                maxItems: 8
+                type: array
               observedGeneration:
                 description: |-
                   The generation that this status describes. It confirms that generation's

@@ -24,6 +24,7 @@ pub(crate) struct Connection {
     pub(crate) reply: Tuple,
     pub(crate) state: FlowState,
     pub(crate) expires_in: u32,
+    pub(crate) mark: u32,
     /// Whether it is TCP whose handshake or window conntrack still checks.
     pub(crate) is_strict: bool,
     /// Whether it is in another program's zone. Ours apply only to replies.
@@ -82,6 +83,12 @@ impl Connection {
     /// Whether it has no handshake, so that it can go on from another source as a new flow.
     pub(crate) fn is_connectionless(&self) -> bool {
         !matches!(self.original.protocol, protocol::TCP | protocol::SCTP)
+    }
+
+    /// Whether it was neither translated nor answered. A VM's packets leave such entries on a node that
+    /// it has migrated to before the node knows its addresses.
+    pub(crate) fn is_stray(&self) -> bool {
+        self.state == FlowState::Opening && self.reply == self.original.inverse()
     }
 
     /// Whether its destination was translated, as for a Service.

@@ -3,7 +3,7 @@
 mod connection;
 mod wire;
 
-use std::io::ErrorKind;
+use std::{fs, io::ErrorKind};
 
 use anyhow::{Context, Result};
 pub(crate) use connection::{Connection, Tuple};
@@ -15,6 +15,17 @@ use netlink_packet_netfilter::{
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 
 use super::netlink::{Object, Socket, encode};
+
+/// How long a refused flow keeps its entry, so that the backend's packets do not reopen it as an outbound one.
+const REFUSED_FOR: u32 = 5 * 60;
+
+/// How many entries the table has, and how many it may have. `None` until conntrack is loaded.
+pub(crate) fn usage() -> Option<(u32, u32)> {
+    let read = |name| {
+        fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")).ok()?.trim().parse().ok()
+    };
+    read("count").zip(read("max"))
+}
 
 pub(crate) struct Conntrack(Socket);
 
@@ -29,6 +40,15 @@ impl Conntrack {
         self.find_in_any_zone(|connection| !connection.is_zoned && is_wanted(connection))
     }
 
+    /// As `find`, and keeps nothing.
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&Connection)) -> Result<()> {
+        let visit = |connection: &Connection| {
+            visit(connection);
+            false
+        };
+        self.find(visit).map(drop)
+    }
+
     fn find_in_any_zone(&self, mut is_wanted: impl FnMut(&Connection) -> bool) -> Result<Vec<Connection>> {
         let request = encode(NetfilterProtoFamily::Unspec, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP);
         let pick = |entry: Object| wire::connection(entry.attributes()).filter(&mut is_wanted);
@@ -36,8 +56,10 @@ impl Conntrack {
     }
 
     /// In every zone, since a rule of the host may have put our own translations in one.
-    pub(crate) fn forget(&self, is_doomed: impl Fn(&Connection) -> bool) -> Result<()> {
-        self.find_in_any_zone(is_doomed)?.iter().try_for_each(|connection| self.delete(connection))
+    pub(crate) fn forget(&self, is_doomed: impl Fn(&Connection) -> bool) -> Result<Vec<Connection>> {
+        let doomed = self.find_in_any_zone(is_doomed)?;
+        doomed.iter().try_for_each(|connection| self.delete(connection))?;
+        Ok(doomed)
     }
 
     pub(crate) fn delete(&self, connection: &Connection) -> Result<()> {
@@ -63,15 +85,20 @@ impl Conntrack {
     /// Has conntrack take a TCP connection as open, and stop checking its window, since
     /// some of its packets pass another node.
     pub(crate) fn loosen(&self, connection: &Connection) -> Result<()> {
-        self.update(connection, wire::loose_tcp())
+        self.update(connection, vec![wire::loose_tcp()])
     }
 
     pub(crate) fn expire(&self, connection: &Connection, seconds: u32) -> Result<()> {
-        self.update(connection, ConntrackAttribute::CtaTimeout(seconds))
+        self.update(connection, vec![ConntrackAttribute::CtaTimeout(seconds)])
     }
 
-    fn update(&self, connection: &Connection, attribute: ConntrackAttribute) -> Result<()> {
-        let message = ConntrackMessage::New([connection.identity.clone(), vec![attribute]].concat());
+    /// Has nftables drop a flow's packets, by one of the marks for that.
+    pub(crate) fn refuse(&self, connection: &Connection, mark: u32) -> Result<()> {
+        self.update(connection, wire::doom(mark, connection.expires_in.min(REFUSED_FOR)))
+    }
+
+    fn update(&self, connection: &Connection, attributes: Vec<ConntrackAttribute>) -> Result<()> {
+        let message = ConntrackMessage::New([connection.identity.clone(), attributes].concat());
         self.change(connection.original, message, 0).context("cannot change a conntrack entry")
     }
 

@@ -18,6 +18,7 @@ const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
 const NAT_SOURCE: u16 = 6;
 const TIMEOUT: u16 = 7;
+const MARK: u16 = 8;
 const NAT_DESTINATION: u16 = 13;
 const ZONE: u16 = 18;
 
@@ -78,6 +79,7 @@ pub(super) fn connection(entry: Attributes) -> Option<Connection> {
         reply: read_tuple(entry.get(REPLY)?, false)?,
         state,
         expires_in: entry.u32(TIMEOUT).unwrap_or(0),
+        mark: entry.u32(MARK).unwrap_or(0),
         is_strict: tcp_state
             .is_some_and(|tcp| tcp < TCP_ESTABLISHED || (tcp == TCP_ESTABLISHED && !is_liberal)),
         is_zoned: zone.or(original.get(TUPLE_ZONE)).is_some(),
@@ -130,6 +132,14 @@ pub(super) fn resumption(flow: &Flow, original: Tuple, reply: Tuple) -> Vec<Conn
 /// Names the entry that a workload's packets find, in whichever of its directions.
 pub(super) fn identity(as_sent: Tuple, opened_by: Opener) -> ConntrackAttribute {
     ConntrackAttribute::CtaTupleOrig(write_tuple(as_sent, opened_by == Opener::Workload))
+}
+
+/// Gives an entry a mark, and a last few seconds that no packet prolongs.
+pub(super) fn doom(mark: u32, seconds: u32) -> Vec<ConntrackAttribute> {
+    // The kernel refuses a status that lacks any of the first three once the entry has it.
+    let status = Status::Confirmed | Status::SeenReply | Status::Assured | Status::FixedTimeout;
+    let mark = ConntrackAttribute::Other(DefaultNla::new(MARK, mark.to_be_bytes().into()));
+    vec![mark, ConntrackAttribute::CtaTimeout(seconds), ConntrackAttribute::CtaStatus(status)]
 }
 
 pub(super) fn loose_tcp() -> ConntrackAttribute {

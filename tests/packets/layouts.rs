@@ -1,0 +1,48 @@
+//! The maps outlive the agent. A change that fails one of these tests needs a new `LAYOUT`, and a migration.
+
+use std::{mem::offset_of, net::IpAddr};
+
+use lab::traffic::packet::{Packet, SYN};
+use mooring_ebpf::*;
+
+use crate::rig::{Cast, Holding, OWN, each_family, now};
+
+macro_rules! assert_layout {
+    ($type:ty, $size:expr, $($field:ident: $offset:expr),*) => {
+        assert_eq!(size_of::<$type>(), $size, stringify!($type));
+        $(assert_eq!(offset_of!($type, $field), $offset, stringify!($type.$field));)*
+    };
+}
+
+#[test]
+fn every_field_is_where_the_layout_v2_has_it() {
+    assert_eq!(LAYOUT, "v2");
+    assert_layout!(Binding, 56, tag: 0, workload: 8, filter: 16, backend: 24, interface: 40, pod: 44,
+        whole_ip: 48, allow_echo: 49, limits_sources: 50, suspended: 51, slot: 52, migrating: 54);
+    assert_layout!(Backend, 40, workload: 0, address: 8, interface: 24, pod: 28, bridged: 32, sole: 33,
+        slot: 34, lacks_primary: 36);
+    assert_layout!(Counters, 144, in_fast_path: 0, in_stack: 16, out_fast_path: 32, drops: 48);
+    assert_layout!(FlowKey, 32, workload: 0, peer: 8, local_port: 24, peer_port: 26, protocol: 28, style: 29, alias: 30);
+    assert_layout!(Flow, 32, owner: 0, public: 8, peer_port: 24, filter_stamp: 28);
+    assert_layout!(Share, 64, workload: 0, held: 8, established: 16, lost: 24, fragments: 32, is_served: 40, has_aliases: 44);
+    assert_layout!(Globals, 327_728, secret: 0, buckets: 32, fair_share: 36, generation: 40, hints: 44);
+    assert_layout!(Hints, 327_684, ours: 0, hairpin: 65_536, routed_apart: 196_608, routes_shared_until: 327_680);
+    assert_eq!((size_of::<Bucket>(), size_of::<Record>(), Reason::OverShare as u8), (64, 64, 9));
+    let rule = Rule::new(Tag(1), Subject::Port { protocol: 6, port: Port::new(0x0102) });
+    assert_eq!(bytemuck::cast::<_, [u32; 7]>(rule), [1, 0, 6, 0x0201, 0, 0, 0]);
+}
+
+#[test]
+fn a_flow_and_a_hint_are_where_the_layout_v2_puts_them() {
+    each_family(|rig| {
+        rig.give([Holding::whole(1)]);
+        let Cast { public: [public, ..], backend, peers: [peer, _], .. } = rig.cast;
+        rig.outbound(&Packet::tcp((backend, 4000), (peer, 80), SYN));
+        let is_taken = |&way: &u32| rig.arrays.header(way).unwrap().get() != 0;
+        let way = (0..).find(is_taken).unwrap();
+        let header = Header(rig.arrays.header(way).unwrap().get());
+        assert!(header.slot() == OWN.slot && header.expires_in(now()) > Some(200));
+        let found = (way, header.0 >> 26, Address::from(public).hint());
+        assert_eq!(found, if matches!(public, IpAddr::V4(_)) { (88, 16_676_481, 8264) } else { (0, 0, 0) });
+    });
+}
