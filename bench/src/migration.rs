@@ -1,23 +1,32 @@
 //! The gap in a 1 ms probe while a VM migrates.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use lab::{
     Guest, Lab, PATIENCE, PodIp, ROUTED_CLASS,
+    cluster::objects,
+    network::addresses::{BULK, Dual},
     traffic::{ANSWER, End},
 };
-use mooring_api::{Family, nat::Datapath};
+use mooring_api::{
+    Family, Reason,
+    nat::{Datapath, PROGRAMMED},
+};
 use serde_json::json;
 use tokio::{
     net::UdpSocket,
     time::{MissedTickBehavior, interval, sleep},
 };
 
-use super::{Measurement, Outcome, Score};
+use super::{
+    Measurement, Outcome, Score,
+    contenders::{Contender, Way},
+    stream::{Direction, Peers, Stream, Traffic},
+};
 
 const NODES: [&str; 2] = ["node-1", "node-2"];
 const PORT: u16 = 7000;
@@ -26,35 +35,91 @@ const PERIOD: Duration = Duration::from_millis(1);
 const COPY: Duration = Duration::from_millis(300);
 /// How long the probes go on after the source pod has ended.
 const AFTERWARDS: Duration = Duration::from_millis(500);
+/// On each node, half are another VM's and half a plain pod's.
+const OTHER_FLOWS: u32 = 200_000;
 
 pub(crate) async fn gap(rounds: usize) -> Result<Vec<Outcome>> {
-    let mut measurements = Vec::new();
+    let (mut ours, mut metallb) = (Vec::new(), Vec::new());
     for datapath in [Datapath::Ebpf, Datapath::Nftables] {
-        let both = Lab::builder().without_cni_daemon().nodes(2).datapath(datapath).run(async |lab| {
+        let named = |name, measurement| Measurement { variant: format!("{datapath}, {name}"), ..measurement };
+        let all = Lab::builder().without_cni_daemon().nodes(2).datapath(datapath).run(async |lab| {
             lab.start_bgp(&NODES).await?;
             let neighbour = lab.pod("bench/neighbour", NODES[0], &[]).await?;
             for (name, class) in [("L2", "public"), ("BGP", ROUTED_CLASS)] {
-                let measurement = measure(lab, &neighbour, class, rounds).await?;
-                measurements.push(Measurement { variant: format!("{datapath}, {name}"), ..measurement });
+                let (vm, address) = attached(lab, class, class).await?;
+                ours.push(named(name, measure(lab, &neighbour, &vm, address, rounds).await?));
             }
+            metallb.push(named("MetalLB", under_metallb(lab, &neighbour, rounds).await?));
+            open_other_flows(lab).await?;
+            let (vm, address) = attached(lab, "crowded", "public").await?;
+            ours.push(named(
+                "L2, 200,000 other flows",
+                measure(lab, &neighbour, &vm, address, rounds).await?,
+            ));
             Ok(())
         });
-        both.await?;
+        all.await?;
     }
-    Ok(vec![Outcome { name: "migration-gap", unit: "ms", score: Score::Tail(95), measurements }])
+    let outcome = |name, measurements| Outcome { name, unit: "ms", score: Score::Tail(95), measurements };
+    Ok(vec![outcome("migration-gap", ours), outcome("migration-gap-metallb", metallb)])
 }
 
-/// Probes a filtered secondary address, which needs the flow's state to follow the VM. The floor
-/// is the gap that a neighbouring pod sees at the same time, which is the guest's own pause.
-async fn measure(lab: &Lab, neighbour: &Guest, class: &str, rounds: usize) -> Result<Measurement> {
-    let vm = lab.vm(&format!("bench/{class}"), NODES[0]).await?;
-    let _server = vm.end(Family::IPv4).serve(&[PORT])?;
+/// A VM, and its filtered secondary address, which needs the flow's state to follow the VM.
+async fn attached(lab: &Lab, name: &str, class: &str) -> Result<(Guest, IpAddr)> {
+    let vm = lab.vm(&format!("bench/{name}"), NODES[0]).await?;
     let primary = json!({"className": class, "method": "WholeIP"});
-    lab.admin.give_address(&vm, &format!("{class}-primary"), primary).await?;
+    lab.admin.give_address(&vm, &format!("{name}-primary"), primary).await?;
     let ports = json!([{"protocol": "UDP", "port": PORT}]);
     let secondary = json!({"className": class, "method": "PortList", "extraPorts": ports});
-    let address = lab.admin.give_address(&vm, class, secondary).await?;
+    let address = lab.admin.give_address(&vm, name, secondary).await?;
+    Ok((vm, address))
+}
 
+/// The address is a delegated Service's, of no class.
+async fn under_metallb(lab: &Lab, neighbour: &Guest, rounds: usize) -> Result<Measurement> {
+    const SERVICE: &str = "bench/metallb-external";
+    let (vm, address) = (lab.vm("bench/metallb", NODES[0]).await?, BULK.host(1).v4);
+    let spec = json!({
+        "type": "LoadBalancer",
+        "externalTrafficPolicy": "Local",
+        "selector": {"apps.cozystack.io/application.name": vm.name},
+        "ports": [{"port": PORT, "protocol": "UDP"}],
+    });
+    let service = objects::delegated(objects::object("v1", "Service", SERVICE, spec));
+    let service = lab.admin.apply_with_ingress(service, address).await?;
+    lab.admin.says(&service, PROGRAMMED, Reason::Programmed).await?;
+    tokio::select! {
+        Err(error) = lab.speak_for(SERVICE, address) => Err(error),
+        measured = measure(lab, neighbour, &vm, address, rounds) => measured,
+    }
+}
+
+async fn open_other_flows(lab: &Lab) -> Result<()> {
+    for node in lab.nodes() {
+        node.sysctl("netfilter/nf_conntrack_udp_timeout", "3600")?;
+        let vm = lab.vm(&format!("bench/busy-on-{}", node.name()), node.name()).await?;
+        let address = lab.admin.give_address(&vm, &vm.name, json!({"method": "WholeIP"})).await?;
+        let pod = lab.pod(&format!("bench/plain-on-{}", node.name()), node.name(), &[]).await?;
+        for (vm, public) in [(vm, Dual { v4: address, v6: address }), (pod, node.addresses())] {
+            let sender = Contender { way: Way::Plain, node, vm, public, programs: None };
+            let traffic = Traffic { family: Family::IPv4, direction: Direction::Out, peers: Peers::New };
+            let mut stream = Stream::new(lab, &sender, traffic, false)?;
+            stream.send(0..OTHER_FLOWS / 2)?;
+            stream.check_arrival()?;
+        }
+    }
+    Ok(())
+}
+
+/// The floor is the gap that a neighbouring pod sees at the same time, which is the guest's own pause.
+async fn measure(
+    lab: &Lab,
+    neighbour: &Guest,
+    vm: &Guest,
+    address: IpAddr,
+    rounds: usize,
+) -> Result<Measurement> {
+    let _server = vm.end(Family::IPv4).serve(&[PORT])?;
     let mut outside = Probe::new(&lab.client_end(Family::IPv4), (address, PORT).into()).await?;
     let mut inside = Probe::new(&neighbour.end(Family::IPv4), (vm.addresses.v4, PORT).into()).await?;
     let mut measurement = Measurement::default();

@@ -43,6 +43,9 @@ fn a_flow_and_a_hint_are_where_the_layout_v2_puts_them() {
         let header = Header(rig.arrays.header(way).unwrap().get());
         assert!(header.slot() == OWN.slot && header.expires_in(now()) > Some(200));
         let found = (way, header.0 >> 26, Address::from(public).hint());
-        assert_eq!(found, if matches!(public, IpAddr::V4(_)) { (88, 16_676_481, 8264) } else { (0, 0, 0) });
+        assert_eq!(
+            found,
+            if matches!(public, IpAddr::V4(_)) { (88, 16_676_481, 8264) } else { (392, 13_539_201, 57_406) }
+        );
     });
 }

@@ -417,19 +417,26 @@ impl Rig {
         self.run(Program::BackendIngress, &packet.bytes(), 0)
     }
 
-    /// The verdict, the packet and its mark. Several threads may call this at once.
-    pub(crate) fn run_uncounted(&self, program: Program, bytes: &[u8], mark: u32) -> (i32, Vec<u8>, u32) {
-        const MARK: usize = 2;
+    pub(crate) fn program(&self, program: Program) -> &SchedClassifier {
+        self.object.program(program.into()).unwrap().try_into().unwrap()
+    }
+
+    /// A packet's frame, and its `__sk_buff`.
+    pub(crate) fn input(&self, program: Program, bytes: &[u8]) -> (Vec<u8>, [u32; 48]) {
         const INTERFACE: usize = 10;
         const SEGMENT_SIZE: usize = 44;
-        let mut context = [0_u32; 48];
-        context[MARK] = mark;
+        let mut context = [0; 48];
         context[INTERFACE] = if program == Program::UplinkIngress { UPLINK } else { BACKENDS };
         context[SEGMENT_SIZE] = self.segment_size;
         let ether_type = if self.cast.backend.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] };
-        let mut frame = [&MAC[..], &MAC, &ether_type, bytes].concat();
+        ([&MAC[..], &MAC, &ether_type, bytes].concat(), context)
+    }
 
-        let classifier: &SchedClassifier = self.object.program(program.into()).unwrap().try_into().unwrap();
+    /// The verdict, the packet and its mark. Several threads may call this at once.
+    pub(crate) fn run_uncounted(&self, program: Program, bytes: &[u8], mark: u32) -> (i32, Vec<u8>, u32) {
+        const MARK: usize = 2;
+        let (classifier, (mut frame, mut context)) = (self.program(program), self.input(program, bytes));
+        context[MARK] = mark;
         // A card's sum does not cover SCTP's CRC or a UDP checksum of zero, so nothing updates it for those.
         let checks_card_sum =
             Packet::parse(bytes).is_ok_and(|it| it.protocol != SCTP && it.word(6) != Some(0));

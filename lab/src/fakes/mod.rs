@@ -11,3 +11,4 @@ pub mod kubelet;
 pub mod migration;
 pub mod placement;
 mod rollout;
+mod speaker;

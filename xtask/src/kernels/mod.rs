@@ -39,7 +39,7 @@ const MODULES: &[&str] = &["net/", "crypto/", "drivers/net/", "drivers/virtio/"]
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum Series {
-    /// The packet tests, with and without a hardened JIT
+    /// The packet tests and the programs' cost, with and without a hardened JIT
     #[value(name = "6.12")]
     WithTcx,
     /// The agent, which must choose nftables and pass traffic

@@ -13,6 +13,7 @@ for harden in 0 2; do
     echo "$harden" > /proc/sys/net/core/bpf_jit_harden
     echo "Packet tests with bpf_jit_harden=$harden"
     /opt/mooring/packets --quiet
+    /opt/mooring/packets --quiet --ignored --nocapture
 done
 echo "Both runs passed"
 poweroff -f
