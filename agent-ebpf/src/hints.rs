@@ -1,4 +1,4 @@
-//! Tables that rule out a costly lookup with one load. A hint that is set wrongly costs only that lookup.
+//! Tables that rule out a costly lookup with one load. A hint may be set needlessly, but must never be missing.
 
 use crate::{Address, Seconds, Shared};
 

@@ -41,7 +41,7 @@ pub mod mark {
     pub const TRANSLATED: u32 = 0x6d00_0002;
     /// From nftables to `backend_egress`: this came by a public address.
     pub const DNAT: u32 = 0x6d00_0004;
-    /// From `backend_ingress` to nftables: the sender only has the IP of a backend whose pod is gone.
+    /// To nftables: the sender has a backend's IP, but is not that backend's pod.
     pub const OTHER_POD: u32 = 0x6d00_0006;
 }
 

@@ -73,7 +73,7 @@ impl Mapped {
     }
 
     /// Call this after changing a binding or a backend.
-    pub fn end_copies(&self) {
+    pub fn invalidate_caches(&self) {
         self.globals.generation.set(self.globals.generation.get().wrapping_add(1));
     }
 

@@ -99,9 +99,9 @@ impl<'a> Busy<'a> {
     }
 
     /// Opens connections to each address from inside the cluster.
-    pub(crate) async fn connect_from(&mut self, caller: impl Fn(Family) -> End) -> Result<()> {
+    pub(crate) async fn connect_from(&mut self, client: impl Fn(Family) -> End) -> Result<()> {
         for address in self.addresses {
-            self.keep(caller(Family::of(address)).call(Transport::Tcp, (address, LISTED)).await?);
+            self.keep(client(Family::of(address)).call(Transport::Tcp, (address, LISTED)).await?);
         }
         Ok(())
     }

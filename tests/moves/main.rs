@@ -110,7 +110,8 @@ fn moves(venue: &Arc<Venue>) -> Vec<Trial> {
         venue.shared(migrations::one_migration_may_follow_hard_on_another),
         venue.shared(migrations::roles_ignore_whether_both_pods_are_ready_or_neither),
         venue.shared(migrations::connections_open_and_last_while_egress_has_moved_early),
-        venue.shared(migrations::callers_on_both_nodes_keep_their_connections),
+        venue.shared(migrations::clients_on_both_nodes_keep_their_connections),
+        venue.shared(migrations::a_migration_revives_no_flow_that_the_filter_has_ended),
         venue.shared(migrations::the_addresses_follow_a_changed_pod_ip),
     ]
 }

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Event;
-use lab::{Lab, Migration, PATIENCE, Part, PodIp, ROUTED_CLASS, eventually};
+use lab::{Lab, Migration, PATIENCE, Part, PodIp, ROUTED_CLASS, eventually, traffic::Transport};
 use mooring_api::{
     Family,
     nat::Role::{Active, Draining, Standby},
 };
+use serde_json::json;
 use tokio::time::sleep;
 
 use crate::{
     SHARED,
     busy::Busy,
-    checks::{attach_both, attachment_status, has_roles, only_answerer},
+    checks::{LISTED, UNLISTED, attach_both, attachment_status, has_roles, only_answerer, serve},
 };
 
 async fn busy<'a>(lab: &'a Lab, namespace: &str) -> Result<Busy<'a>> {
@@ -204,11 +205,11 @@ pub(crate) async fn connections_outlast_an_agent_or_the_controller_that_is_down(
     Ok(())
 }
 
-pub(crate) async fn callers_on_both_nodes_keep_their_connections(lab: &Lab) -> Result<()> {
+pub(crate) async fn clients_on_both_nodes_keep_their_connections(lab: &Lab) -> Result<()> {
     let mut busy = busy(lab, "called").await?;
     for node in &SHARED[..2] {
-        let (host, pod) = (lab.node(node)?, lab.pod(&format!("callers/pod-on-{node}"), node, &[]).await?);
-        let vm = lab.vm(&format!("callers-on-{node}/vm"), node).await?;
+        let (host, pod) = (lab.node(node)?, lab.pod(&format!("clients/pod-on-{node}"), node, &[]).await?);
+        let vm = lab.vm(&format!("clients-on-{node}/vm"), node).await?;
         attach_both(lab, &vm).await?;
         busy.connect_from(|family| host.at(host.addresses().of(family))).await?;
         busy.connect_from(|family| pod.end(family)).await?;
@@ -219,4 +220,18 @@ pub(crate) async fn callers_on_both_nodes_keep_their_connections(lab: &Lab) -> R
         busy.settles().await.with_context(|| format!("after migrating to {node}"))?;
     }
     Ok(())
+}
+
+pub(crate) async fn a_migration_revives_no_flow_that_the_filter_has_ended(lab: &Lab) -> Result<()> {
+    let vm = lab.vm("narrowed/vm", SHARED[0]).await?;
+    let _servers = serve(&vm)?;
+    let ports = |ports: &[u16]| json!({"method": "PortList", "ports": ports});
+    let address = lab.admin.give_address(&vm, "main", ports(&[LISTED, UNLISTED])).await?;
+    let mut kept = lab.call(Transport::Tcp, (address, LISTED), vm.name()).await?;
+    let ended = lab.call(Transport::Tcp, (address, UNLISTED), vm.name()).await?;
+    lab.admin.give_address(&vm, "main", ports(&[LISTED])).await?;
+    lab.migrate(vm.name(), SHARED[1]).await?;
+    has_roles(lab, "narrowed", &[(SHARED[1], Active)]).await?;
+    kept.echo(100).await?;
+    ended.is_dead().await
 }

@@ -94,3 +94,17 @@ fn a_refused_packet_refreshes_nothing() {
         });
     });
 }
+
+#[test]
+fn a_connection_that_the_cni_masquerades_may_idle_once_it_is_open() {
+    each_family(|rig| {
+        let Cast { public: [public, ..], backend, peers: [peer, _], .. } = rig.cast;
+        rig.hold(&[(public, Holding::whole(1))].into(), None);
+        let own = |flags| Packet::tcp((backend, 4000), (peer, 80), flags);
+        rig.outbound(&own(SYN));
+        rig.inbound(&Packet::tcp((peer, 80), (backend, 4000), SYN | ACK));
+        rig.outbound(&own(ACK));
+        rig.age(3600);
+        assert_eq!(rig.outbound(&own(ACK)), Outcome::next(&own(ACK)));
+    });
+}

@@ -143,10 +143,11 @@ impl Model {
         self.holdings.get(&address).is_some_and(|holding| holding.suspended)
     }
 
+    /// The workload may open a connection whose outer ends a remapped one has already. The new one then counts.
     fn by_outer(&self, outer: Ends) -> Option<usize> {
-        self.connections
-            .iter()
-            .position(|connection| connection.outer == outer && self.is_current(connection))
+        let matching =
+            self.connections.iter().enumerate().filter(|(_, it)| it.outer == outer && self.is_current(it));
+        matching.min_by_key(|(_, it)| it.inner.peer != outer.peer).map(|(index, _)| index)
     }
 
     fn by_inner(&self, inner: Ends) -> Option<usize> {
@@ -248,11 +249,14 @@ impl Model {
         if !may_open && (self.holdings.len() > 1 || self.primary.is_none()) {
             return Err(Reason::UnknownFlow);
         }
-        let Some(primary) = self.primary else { return Ok((inner, None)) };
-        if self.is_suspended(primary) {
+        if self.primary.is_none() && inner.talk != Talk::Tcp {
+            return Ok((inner, None));
+        }
+        let source = self.primary.unwrap_or(self.backend);
+        if self.is_suspended(source) {
             return Err(Reason::Suspended);
         }
-        let (outer, holder) = (Ends { local: (primary, inner.local.1), ..inner }, self.holder(primary));
+        let (outer, holder) = (Ends { local: (source, inner.local.1), ..inner }, self.holder(source));
         self.connections.push(Connection {
             holder,
             outer,

@@ -117,6 +117,8 @@ fn two_cpus_that_open_one_flow_make_one_entry() {
                 }
             });
             check_table(shared);
+            // Only where both CPUs backed off is a flow missing.
+            assert!(shared.arrays.walk(now(), |_| true).count() > 100);
             shared.arrays.walk(now(), |_| true).for_each(|mut flow| flow.remove(&shared.arrays));
         }
         let counters = rig.counters(None);

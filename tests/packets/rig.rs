@@ -290,7 +290,7 @@ impl Rig {
         self.empty::<Address, Binding>(Table::Bindings);
         self.empty::<Address, Backend>(Table::Backends);
         self.add_workload(OWN, self.cast.backend, holdings, primary);
-        self.arrays.end_copies();
+        self.arrays.invalidate_caches();
     }
 
     /// Gives another workload the cast's last public address, whole.

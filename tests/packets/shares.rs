@@ -112,9 +112,11 @@ fn fragments_past_a_workloads_limit_are_dropped_and_no_others() {
         rig.add_neighbour();
         let Cast { public: [public, _, other], backend, peers: [peer, _], .. } = rig.cast;
         let first = |from, to| Packet::udp((from, 4000), (to, 53), &[0; 100]).fragments(16).remove(0).bytes();
-        for (program, fragment) in
-            [(Program::UplinkIngress, first(peer, public)), (Program::BackendIngress, first(backend, peer))]
-        {
+        for (program, fragment) in [
+            (Program::UplinkIngress, first(peer, public)),
+            (Program::BackendIngress, first(backend, peer)),
+            (Program::BackendIngress, first(backend, other)),
+        ] {
             // The limit is for each second, so this second is all but used up beforehand.
             let is_dropped = |rig: &mut Rig| {
                 rig.arrays.share(OWN.slot).unwrap().fragments.set([now().0, FRAGMENTS_PER_SECOND - 1]);

@@ -15,7 +15,7 @@ use crate::{
     cpu_cache::{self, Cached},
     maps::{self, Scratch},
     packet::{Fragment, Packet},
-    recent::Way,
+    recent::RecentBinding,
     skb::Skb,
     words::write_words,
 };
@@ -120,34 +120,38 @@ fn forwarded_len(skb: &Skb, packet: &Packet) -> Option<u32> {
     }
 }
 
-/// Whether `way` has a next hop to its backend that takes this packet. It is the same for every client.
+/// Whether `recent` has a next hop to its backend that takes this packet. It is the same for every client.
 #[inline(always)]
 pub(crate) fn leads_to_backend(
     skb: &Skb,
     Scratch { packet, route, .. }: &mut Scratch,
-    way: &mut Way,
+    recent: &mut RecentBinding,
 ) -> bool {
     let Some(len) = forwarded_len(skb, packet) else { return false };
-    let fits = len <= way.hop.mtu || {
-        *route = FibKey { destination: way.binding.backend, ingress: skb.interface(), ..FibKey::zeroed() };
-        fib_lookup(skb, route, packet.is_v6, len, &mut way.hop)
+    let fits = len <= recent.hop.mtu || {
+        *route = FibKey { destination: recent.binding.backend, ingress: skb.interface(), ..FibKey::zeroed() };
+        fib_lookup(skb, route, packet.is_v6, len, &mut recent.hop)
     };
-    fits && way.hop.interface == way.binding.interface
+    fits && recent.hop.interface == recent.binding.interface
 }
 
 /// The next hop from the flow's public address to its peer, if one takes this packet.
 #[inline(always)]
-pub(crate) fn hop_to_peer<'a>(skb: &Skb, scratch: &mut Scratch, way: &'a mut Way) -> Option<&'a mut NextHop> {
+pub(crate) fn hop_to_peer<'a>(
+    skb: &Skb,
+    scratch: &mut Scratch,
+    recent: &'a mut RecentBinding,
+) -> Option<&'a mut NextHop> {
     let Scratch { packet, flow, route, .. } = scratch;
     let len = forwarded_len(skb, packet)?;
     let is_shared = maps::hints()?.shares_route(&packet.destination, flow.now);
-    if is_shared && len <= way.hop.mtu {
-        return Some(&mut way.hop);
+    if is_shared && len <= recent.hop.mtu {
+        return Some(&mut recent.hop);
     }
     let key = FibKey {
         source: flow.flow.public,
         destination: packet.destination,
-        ingress: way.binding.interface,
+        ingress: recent.binding.interface,
         ports: [packet.source_port, packet.destination_port],
         protocol: packet.protocol.into(),
         traffic_class: packet.traffic_class.into(),
@@ -156,7 +160,7 @@ pub(crate) fn hop_to_peer<'a>(skb: &Skb, scratch: &mut Scratch, way: &'a mut Way
     let Scratch { packet, route, .. } = scratch.reload();
     let look_up = |hop: &mut NextHop| fib_lookup(skb, route, packet.is_v6, len, hop);
     if is_shared {
-        return look_up(&mut way.hop).then_some(&mut way.hop);
+        return look_up(&mut recent.hop).then_some(&mut recent.hop);
     }
     cpu_cache::get_or_insert(&RECENT_HOPS, bytemuck::cast_ref(route), |hop| len <= hop.mtu, look_up)
 }

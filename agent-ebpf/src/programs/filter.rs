@@ -3,7 +3,7 @@
 use mooring_ebpf::{Binding, Cursor, Direction, FlowKey, Reason, Style, Subject};
 
 use crate::{
-    maps::{self, Table},
+    maps::{self, FlowTable},
     recent,
 };
 
@@ -20,7 +20,7 @@ pub(crate) fn check_open_flow(flow: &Cursor, binding: &Binding) -> Result<(), Re
     let stamp = binding.filter_stamp();
     if flow.flow.filter_stamp != stamp && flow.header.progress().opener() == Direction::In {
         look_up(&flow.key, binding)?;
-        flow.set_filter_stamp(&Table, stamp);
+        flow.set_filter_stamp(&FlowTable, stamp);
     }
     Ok(())
 }

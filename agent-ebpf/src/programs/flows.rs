@@ -10,7 +10,7 @@ use mooring_ebpf::{
 
 use crate::{
     cpu_cache::now,
-    maps::{self, Scratch, Table},
+    maps::{self, FlowTable, Scratch},
     packet::{Fragment, Kind, Packet},
     words::write_words,
 };
@@ -21,7 +21,7 @@ const PRIVILEGED_PORTS: u32 = 1024;
 
 /// Gives the cursor the key of the packet's flow. An ICMP error's is that of its inner packet, which went the other way.
 #[inline(always)]
-pub(crate) fn aim(
+pub(crate) fn set_key(
     Scratch { packet, inner, flow, .. }: &mut Scratch,
     workload: Tag,
     slot: Slot,
@@ -46,10 +46,10 @@ pub(crate) fn came_by(flow: &Cursor, binding: &Binding) -> bool {
 /// is changed to the port that the backend is shown. If there is none, the cursor is on whatever has the key.
 #[inline(always)]
 pub(crate) fn find_by_real_port(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
-    if flow.seek(&Table) && flow.flow.owner == owner && flow.flow.peer_port == flow.key.peer_port {
+    if flow.seek(&FlowTable) && flow.flow.owner == owner && flow.flow.peer_port == flow.key.peer_port {
         return true;
     }
-    Table.share(flow.slot).is_some_and(|share| share.has_aliases.get() != 0)
+    FlowTable.share(flow.slot).is_some_and(|share| share.has_aliases.get() != 0)
         && find_by_alias(flow, alias, owner)
 }
 
@@ -85,10 +85,10 @@ pub(crate) fn set_progress(flow: &mut Cursor, alias: &mut Cursor, progress: Prog
 #[inline(never)]
 fn write_progress(flow: &mut Cursor, alias: &mut Cursor, progress: Progress) {
     let expires = progress.expiry(&flow.key, flow.now);
-    flow.update(&Table, progress, expires);
+    flow.update(&FlowTable, progress, expires);
     let Flow { owner, peer_port, .. } = flow.flow;
     if peer_port != flow.key.peer_port && seek_alias(flow, alias, owner, peer_port) {
-        alias.update(&Table, progress, expires);
+        alias.update(&FlowTable, progress, expires);
     }
 }
 
@@ -103,7 +103,7 @@ pub(crate) fn open_inbound(
 ) -> Result<(), Reason> {
     let (real_port, owner) = (flow.key.peer_port, binding.map_or(Tag::FOREIGN, |it| it.tag));
     if flow.is_found() {
-        make_way(flow)?;
+        resolve_clash(flow)?;
     }
     let progress = Progress::opened(Direction::In).after(Direction::In, packet.tcp_flags);
     flow.flow = Flow::new(owner, packet.destination, real_port);
@@ -114,7 +114,7 @@ pub(crate) fn open_inbound(
 
 /// Moves the cursor to a key that is free, or frees the one that it has.
 #[inline(never)]
-fn make_way(flow: &mut Cursor) -> Result<(), Reason> {
+fn resolve_clash(flow: &mut Cursor) -> Result<(), Reason> {
     let can_remap = matches!(flow.key.style, Style::PORTS | Style::ECHO_IN);
     for _ in 0..REMAP_TRIES {
         if !can_remap
@@ -134,7 +134,7 @@ fn make_way(flow: &mut Cursor) -> Result<(), Reason> {
 
 #[inline(always)]
 fn add_alias(flow: &mut Cursor, alias: &mut Cursor) -> Result<(), Reason> {
-    Table.share(flow.slot).inspect(|share| share.has_aliases.set(1));
+    FlowTable.share(flow.slot).inspect(|share| share.has_aliases.set(1));
     let Flow { owner, peer_port, .. } = flow.flow;
     if seek_alias(flow, alias, owner, peer_port) {
         end(alias);
@@ -158,24 +158,24 @@ pub(crate) fn open_outbound(
 /// Forgets the flow that was found. An alias that is left behind leads nowhere, and expires.
 #[inline(never)]
 pub(crate) fn end(flow: &mut Cursor) {
-    flow.remove(&Table);
+    flow.remove(&FlowTable);
 }
 
 #[inline(never)]
 fn seek(cursor: &mut Cursor) -> bool {
-    cursor.seek(&Table)
+    cursor.seek(&FlowTable)
 }
 
 #[inline(never)]
 fn insert(cursor: &mut Cursor, progress: Progress) -> Result<(), Reason> {
-    cursor.insert(&Table, progress, progress.expiry(&cursor.key, cursor.now))
+    cursor.insert(&FlowTable, progress, progress.expiry(&cursor.key, cursor.now))
 }
 
 /// Keeps one workload's fragments from filling the memory in which the kernel reassembles everyone's.
 #[inline(always)]
 pub(crate) fn ration_fragments(packet: &Packet, slot: Slot) -> Result<(), Reason> {
     let is_admitted = packet.fragment == Fragment::Whole
-        || Table.share(slot).is_some_and(|share| share.admits_fragment(now()));
+        || FlowTable.share(slot).is_some_and(|share| share.admits_fragment(now()));
     if is_admitted { Ok(()) } else { Err(Reason::OverShare) }
 }
 

@@ -6,7 +6,7 @@ use crate::{
     Outcome, Verdict, fast_path, filter, finish, flows,
     maps::{self, Datagram, Scratch},
     packet::{self, Fragment, Kind, Packet, Side},
-    recent::{self, Way},
+    recent::{self, RecentBinding},
     rewrite,
     skb::Skb,
 };
@@ -20,24 +20,28 @@ pub(crate) fn from_uplink(skb: &Skb) -> Option<Verdict> {
     }
     maps::with_scratch(|scratch| {
         scratch.packet.read_addresses(skb)?;
-        let way = recent::way(&scratch.packet.destination, skb.interface())?;
-        let outcome = dnat_on_fast_path(skb, scratch, way);
-        Some(finish(skb, &scratch.packet, &way.binding, outcome))
+        let recent = recent::binding(&scratch.packet.destination, skb.interface())?;
+        let outcome = dnat_on_fast_path(skb, scratch, recent);
+        Some(finish(skb, &scratch.packet, &recent.binding, outcome))
     })?
 }
 
 #[inline(always)]
-fn dnat_on_fast_path(skb: &Skb, scratch: &mut Scratch, way: &mut Way) -> Result<Outcome, Reason> {
+fn dnat_on_fast_path(
+    skb: &Skb,
+    scratch: &mut Scratch,
+    recent: &mut RecentBinding,
+) -> Result<Outcome, Reason> {
     let Scratch { packet, inner, .. } = scratch;
     packet.read_rest(skb, inner)?;
-    flows::ration_fragments(packet, way.binding.slot)?;
+    flows::ration_fragments(packet, recent.binding.slot)?;
     if packet.kind == Kind::LinkControl || maps::is_hairpin(peer(packet, inner)) {
         return Ok(Outcome::Passed);
     }
-    if !fast_path::leads_to_backend(skb, scratch.reload(), way) {
+    if !fast_path::leads_to_backend(skb, scratch.reload(), recent) {
         return Ok(Outcome::Passed);
     }
-    let Way { binding, hop } = way;
+    let RecentBinding { binding, hop } = recent;
     filter_and_track(skb, scratch.reload(), binding)?;
     rewrite::forward(skb, &scratch.reload().packet, Side::Destination, &binding.backend)?;
     skb.set_mark(mark::TRANSLATED);
@@ -143,7 +147,7 @@ fn track(
     slot: Slot,
     binding: Option<&Binding>,
 ) -> Result<(), Reason> {
-    flows::aim(scratch, workload, slot, Direction::In);
+    flows::set_key(scratch, workload, slot, Direction::In);
     let Scratch { flow, alias, .. } = scratch.reload();
     let is_found = flows::find_by_real_port(flow, alias, binding.map_or(Tag::FOREIGN, |it| it.tag));
     let Scratch { packet, inner, flow, alias, .. } = scratch.reload();

@@ -59,9 +59,9 @@ static RECORDS: Array<Record> = Array::pinned(1, BPF_F_MMAPABLE);
 static SHARES: Array<Share> = Array::pinned(Slot::COUNT, BPF_F_MMAPABLE);
 
 /// The flow table. The verifier inlines a lookup in an array, so none of these makes a call.
-pub(crate) struct Table;
+pub(crate) struct FlowTable;
 
-impl Arrays for Table {
+impl Arrays for FlowTable {
     #[inline(always)]
     fn globals(&self) -> Option<&Globals> {
         GLOBALS.get(0)
@@ -73,8 +73,8 @@ impl Arrays for Table {
     }
 
     #[inline(always)]
-    fn record(&self, way: u32) -> Option<&Record> {
-        RECORDS.get(way)
+    fn record(&self, recent: u32) -> Option<&Record> {
+        RECORDS.get(recent)
     }
 
     #[inline(always)]
@@ -123,7 +123,7 @@ pub(crate) struct Datagram {
 
 #[inline(always)]
 pub(crate) fn hints() -> Option<&'static Hints> {
-    Table.globals().map(|globals| &globals.hints)
+    FlowTable.globals().map(|globals| &globals.hints)
 }
 
 #[inline(always)]

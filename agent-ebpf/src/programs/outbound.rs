@@ -4,9 +4,9 @@ use mooring_ebpf::{Backend, Direction, Reason, Tag, mark, protocol};
 
 use crate::{
     Outcome, Verdict, drop_for, fast_path, filter, finish, flows,
-    maps::{self, Scratch, Table},
+    maps::{self, FlowTable, Scratch},
     packet::{self, Kind, Side},
-    recent::{self, Way},
+    recent::{self, RecentBinding},
     rewrite,
     skb::Skb,
 };
@@ -29,28 +29,28 @@ fn snat(skb: &Skb, scratch: &mut Scratch) -> Option<Verdict> {
         skb.set_mark(mark::OTHER_POD);
         return None;
     }
-    if (sender.is_none() && !packet.is_icmp()) || maps::is_hairpin(&packet.destination) {
+    if sender.is_none() && !packet.is_icmp() {
         return None;
     }
     let read = packet.read_rest(skb, inner);
     // An error may come from any router of the pod network, so its inner packet names the backend.
     let is_error = read.is_ok() && packet.kind == Kind::IcmpError;
     let backend = if is_error { maps::backend(&inner.destination) } else { sender }?;
-    // From any other interface, nftables takes it for spoofed.
+    // From any other interface, nftables takes it for another pod's.
     if !backend.is_entered_by(skb.interface()) {
         return None;
     }
-    let found =
-        read.and_then(|()| flows::ration_fragments(packet, backend.slot)).and_then(|()| {
-            match scratch.packet.kind {
-                Kind::LaterFragment | Kind::LinkControl => Ok(Source::Untracked),
-                _ => find_or_open(scratch, backend),
-            }
-        });
+    let found = match read.and_then(|()| flows::ration_fragments(packet, backend.slot)) {
+        Err(Reason::OverShare) => Err(Reason::OverShare),
+        _ if maps::is_hairpin(&packet.destination) => Ok(Source::Untracked),
+        Ok(()) if matches!(packet.kind, Kind::LaterFragment | Kind::LinkControl) => Ok(Source::Untracked),
+        Ok(()) => find_or_open(scratch, backend),
+        Err(reason) => Err(reason),
+    };
     match found {
-        Ok(Source::Public(way)) => {
-            let outcome = send(skb, scratch, way);
-            Some(finish(skb, &scratch.packet, &way.binding, outcome))
+        Ok(Source::Public(recent)) => {
+            let outcome = send(skb, scratch, recent);
+            Some(finish(skb, &scratch.packet, &recent.binding, outcome))
         }
         Ok(Source::Foreign) => {
             // Such a packet is not ours to drop, whatever goes wrong.
@@ -65,7 +65,7 @@ fn snat(skb: &Skb, scratch: &mut Scratch) -> Option<Verdict> {
 /// What a packet leaves from.
 enum Source {
     /// This binding's address.
-    Public(&'static mut Way),
+    Public(&'static mut RecentBinding),
     /// Whatever conntrack gives it, for a flow that came some other way.
     Foreign,
     /// Whatever conntrack gives it.
@@ -75,8 +75,8 @@ enum Source {
 /// Puts the cursor on the packet's flow, or on a new one from the primary.
 #[inline(always)]
 fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reason> {
-    flows::aim(scratch, backend.workload, backend.slot, Direction::Out);
-    scratch.reload().flow.seek(&Table);
+    flows::set_key(scratch, backend.workload, backend.slot, Direction::Out);
+    scratch.reload().flow.seek(&FlowTable);
     let Scratch { packet, flow, .. } = scratch.reload();
     let is_error = packet.kind == Kind::IcmpError;
     let opens = match packet.protocol {
@@ -87,8 +87,8 @@ fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reas
         let starts_anew = packet.tcp_flags.opens() && !flow.header.progress().is_opening();
         let source = match flow.flow.owner == Tag::FOREIGN {
             true => Some(Source::Foreign),
-            false => recent::way(&flow.flow.public, backend.interface)
-                .filter(|way| flows::came_by(flow, &way.binding))
+            false => recent::binding(&flow.flow.public, backend.interface)
+                .filter(|recent| flows::came_by(flow, &recent.binding))
                 .map(Source::Public),
         };
         match source {
@@ -102,30 +102,38 @@ fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reas
     if is_error || (!opens && !is_surely_the_primarys) {
         return Err(Reason::UnknownFlow);
     }
-    let primary = recent::way(&backend.address, backend.interface);
-    match primary.filter(|way| way.binding.workload == backend.workload && !backend.lacks_primary.is_set()) {
-        Some(way) if way.binding.suspended.is_set() => Err(Reason::Suspended),
-        Some(way) => flows::open_outbound(flow, packet, way.binding.tag, &backend.address)
-            .map(|()| Source::Public(way)),
-        None if opens => Ok(Source::Untracked),
+    let primary = recent::binding(&backend.address, backend.interface);
+    match primary
+        .filter(|recent| recent.binding.workload == backend.workload && !backend.lacks_primary.is_set())
+    {
+        Some(recent) if recent.binding.suspended.is_set() => Err(Reason::Suspended),
+        Some(recent) => flows::open_outbound(flow, packet, recent.binding.tag, &backend.address)
+            .map(|()| Source::Public(recent)),
+        None if opens => {
+            // The rest of a connection needs an entry to pass. Should there be no room now, the answer makes one.
+            if packet.protocol == protocol::TCP {
+                let _ = flows::open_outbound(flow, packet, Tag::FOREIGN, &packet.source);
+            }
+            Ok(Source::Untracked)
+        }
         None => Err(Reason::UnknownFlow),
     }
 }
 
 #[inline(always)]
-fn send(skb: &Skb, scratch: &mut Scratch, way: &mut Way) -> Result<Outcome, Reason> {
-    if way.binding.suspended.is_set() {
+fn send(skb: &Skb, scratch: &mut Scratch, recent: &mut RecentBinding) -> Result<Outcome, Reason> {
+    if recent.binding.suspended.is_set() {
         return Err(Reason::Suspended);
     }
-    filter::check_open_flow(&scratch.flow, &way.binding)?;
+    filter::check_open_flow(&scratch.flow, &recent.binding)?;
     advance(skb, scratch)?;
-    if let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), way).filter(|hop| hop.is_uplink()) {
+    if let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), recent).filter(|hop| hop.is_uplink()) {
         let Scratch { packet, flow, .. } = scratch.reload();
         rewrite::forward(skb, packet, Side::Source, &flow.flow.public)?;
         hop.redirect(skb);
         return Ok(Outcome::OutFastPath);
     }
-    let (packet, binding) = (&scratch.packet, &way.binding);
+    let (packet, binding) = (&scratch.packet, &recent.binding);
     // In the stack, nftables sets the source that the backend and the mark ask for. It does so
     // after reassembly, so fragments that come before their first one get the same address.
     if packet.source != binding.backend {

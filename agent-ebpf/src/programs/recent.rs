@@ -7,20 +7,21 @@ use mooring_ebpf::{Address, Arrays, Backend, Binding, Port, Subject, Tag};
 use crate::{
     cpu_cache::{self, Cached},
     fast_path::NextHop,
-    maps::{self, Table},
+    maps::{self, FlowTable},
 };
 
 /// A binding, as packets that arrive on one interface use it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct Way {
+pub(crate) struct RecentBinding {
     pub(crate) binding: Binding,
     /// From an uplink to the backend, or from the backend to the peers that share a route. Its MTU is zero until it is known.
     pub(crate) hop: NextHop,
 }
 
 #[map]
-static RECENT_WAYS: PerCpuArray<Cached<3, Way>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
+static RECENT_BINDINGS: PerCpuArray<Cached<3, RecentBinding>> =
+    PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
 
 #[map]
 static RECENT_BACKENDS: PerCpuArray<Cached<3, Backend>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
@@ -31,21 +32,28 @@ static RECENT_PORTS: PerCpuArray<Cached<2, u64>> = PerCpuArray::with_max_entries
 #[inline(always)]
 fn key(address: &Address, ingress: u32) -> Option<[u64; 3]> {
     let [high, low]: [u64; 2] = bytemuck::cast(*address);
-    Some([high, low, u64::from(Table.globals()?.generation.get()) << 32 | u64::from(ingress)])
+    Some([high, low, u64::from(FlowTable.globals()?.generation.get()) << 32 | u64::from(ingress)])
 }
 
 /// The next call may overwrite the result, so finish with it first.
 #[inline(always)]
-pub(crate) fn way(public: &Address, ingress: u32) -> Option<&'static mut Way> {
-    cpu_cache::get_or_insert(&RECENT_WAYS, &key(public, ingress)?, |_| true, |way| copy_binding(public, way))
+pub(crate) fn binding(public: &Address, ingress: u32) -> Option<&'static mut RecentBinding> {
+    cpu_cache::get_or_insert(
+        &RECENT_BINDINGS,
+        &key(public, ingress)?,
+        |_| true,
+        |recent| copy_binding(public, recent),
+    )
 }
 
 #[inline(never)]
-fn copy_binding(public: &Address, way: &mut Way) -> bool {
-    maps::binding(public).map(|binding| (way.binding, way.hop) = (*binding, NextHop::zeroed())).is_some()
+fn copy_binding(public: &Address, recent: &mut RecentBinding) -> bool {
+    maps::binding(public)
+        .map(|binding| (recent.binding, recent.hop) = (*binding, NextHop::zeroed()))
+        .is_some()
 }
 
-/// As `way`.
+/// As `binding`.
 #[inline(always)]
 pub(crate) fn backend(address: &Address) -> Option<&'static Backend> {
     let copy = |backend: &mut Backend| maps::backend(address).map(|found| *backend = *found).is_some();

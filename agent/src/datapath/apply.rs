@@ -189,7 +189,7 @@ impl<K: Kernel> Dataplane<K> {
     }
 
     async fn install_rules(&mut self, plan: &Plan) -> Result<()> {
-        let guards_bridges = plan.backends.values().any(|it| it.is_bridged && it.only_entrance().is_some());
+        let guards_bridges = plan.backends.values().any(|it| it.is_bridged && it.is_guarded);
         let ruleset =
             Ruleset { datapath: self.datapath, routes_by_source: plan.routes_by_source, guards_bridges };
         let (script, tables) = (plan::tag(ruleset.batches().concat()).0, &self.actual.tables);

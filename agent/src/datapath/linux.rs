@@ -1,6 +1,7 @@
 //! The real kernel: hands each reading and write to its layer.
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::Path,
@@ -32,6 +33,7 @@ pub(crate) struct Linux {
     router: Router,
     nftables: Socket,
     pub(crate) monitor: Arc<Monitor>,
+    has_bridge_rules: OnceCell<bool>,
     flows: Flows,
     /// Present on the eBPF datapath.
     programs: Option<Programs>,
@@ -72,7 +74,18 @@ impl Linux {
         choice.save();
         let router = Router { netlink: Netlink::open()?, sysctls };
         let monitor = Monitor::start(&nftables)?;
-        Ok((Self { router, nftables, monitor, flows, programs, orphans: Vec::new() }, choice))
+        Ok((
+            Self {
+                router,
+                nftables,
+                monitor,
+                has_bridge_rules: OnceCell::new(),
+                flows,
+                programs,
+                orphans: Vec::new(),
+            },
+            choice,
+        ))
     }
 
     fn datapath(&self) -> Datapath {
@@ -82,7 +95,11 @@ impl Linux {
 
 impl Kernel for Linux {
     async fn read_host(&self) -> Result<Host> {
-        Ok(Host { forwarding: self.forwarding(), ..self.router.netlink.read().await? })
+        let host = self.router.netlink.read().await?;
+        // Asking loads a module, which a node without a bridge has no use for.
+        let lacks_bridge_rules = host.links.values().any(|link| link.is_bridge)
+            && !self.has_bridge_rules.get_or_init(|| netfilter::has_bridge_family(&self.nftables));
+        Ok(Host { forwarding: self.forwarding(), lacks_bridge_rules, ..host })
     }
 
     async fn read_sandboxes(&self, host: &Host) -> Result<Sandboxes> {

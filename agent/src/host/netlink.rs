@@ -60,7 +60,7 @@ impl Netlink {
         }))
     }
 
-    /// Everything in a [`Host`] but `forwarding`, which is a sysctl.
+    /// Everything in a [`Host`] that rtnetlink can tell.
     pub(crate) async fn read(&self) -> Result<Host> {
         let mut host = Host::default();
         within(KERNEL, self.read_links(&mut host)).await.context("cannot list interfaces")?;

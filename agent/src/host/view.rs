@@ -43,6 +43,8 @@ pub(crate) struct Host {
     /// The sources that others' routing rules, or IPv6 routes, select.
     pub(crate) ruled_sources: Vec<IpNet>,
     pub(crate) forwarding: BTreeSet<Family>,
+    /// Whether the kernel was built without nftables for bridges.
+    pub(crate) lacks_bridge_rules: bool,
     pub(crate) ours: Routing,
 }
 

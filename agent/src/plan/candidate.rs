@@ -144,6 +144,7 @@ impl Context<'_> {
         binding.suspended |= interface.is_none();
         binding.migrating = !map.spec.peers.is_empty();
         let links = host.links_holding(entry.address).collect();
-        Ok(Some(Translation { binding, access: Access { interface, pod, is_bridged }, links }))
+        let is_guarded = pod.is_some() && (pod == interface || (is_bridged && !host.lacks_bridge_rules));
+        Ok(Some(Translation { binding, access: Access { interface, pod, is_bridged, is_guarded }, links }))
     }
 }

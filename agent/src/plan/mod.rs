@@ -94,13 +94,8 @@ pub(crate) struct Access {
     pub(crate) pod: Option<Index>,
     /// Whether that interface is a bridge.
     pub(crate) is_bridged: bool,
-}
-
-impl Access {
-    /// Its pod's veth, if the node can tell that a packet came by that and not by another pod's.
-    pub(crate) fn only_entrance(&self) -> Option<Index> {
-        self.pod.filter(|_| self.is_bridged || self.pod == self.interface)
-    }
+    /// Whether nftables can tell that a packet came by that veth, and not by another pod's.
+    pub(crate) is_guarded: bool,
 }
 
 pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
@@ -287,7 +282,8 @@ impl Plan {
             let hop = ours.hop_to(binding.address);
             if let Some(hop) = hop.filter(|_| !claimed_backends.contains(&binding.backend)) {
                 let is_bridged = inputs.host.links.get(&hop.interface).is_some_and(|link| link.is_bridge);
-                let access = Access { interface: Some(hop.interface), pod: None, is_bridged };
+                let access =
+                    Access { interface: Some(hop.interface), pod: None, is_bridged, is_guarded: false };
                 self.backends.insert(binding.backend, access);
                 taken.links.extend(inputs.host.links_holding(binding.address));
                 Arc::make_mut(&mut self.bindings).insert(binding.address, binding.clone());

@@ -21,6 +21,11 @@ pub(crate) fn node_problems(plan: &Plan, host: &Host, uplinks: &[Uplink]) -> Vec
     let mut problems =
         off.map(|it| Problem::new("ForwardingOff", Sysctls::forwarding_advice(it))).collect_vec();
     problems.extend(unsupported_cni(host).map(|why| Problem::new("UnsupportedCNI", why)));
+    if host.lacks_bridge_rules && plan.backends.values().any(|access| access.is_bridged) {
+        let message =
+            "a pod on a bridge can send as another's backend; use a kernel with CONFIG_NF_TABLES_BRIDGE";
+        problems.push(Problem::new("BridgeUnguarded", message));
+    }
     let names = uplinks.iter().map(|uplink| &uplink.interface).unique();
     for name in names.filter(|name| host.index_of(name).is_none()) {
         let message = format!("there is no interface {name}; create it, or correct the chart's uplinks");

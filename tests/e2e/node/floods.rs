@@ -75,6 +75,11 @@ async fn a_million_new_flows_each_way_harm_no_other_vm(stage: &Stage<'_>) -> Res
         flood(vm, packets, stage.lab.client(), stage.datapath == Datapath::Nftables)?;
         all_live(&mut open).await?;
     }
+    eventually("the flooded VM is found to be over its share", async || {
+        ensure!(shares::is_over_share(stage, &targets[0].0.0).await?, "its NATMap does not say so");
+        Ok(())
+    })
+    .await?;
     for (vm, outsider, address) in &others {
         settles("new flows work again", async || serves(vm, *address, outsider).await).await?;
     }

@@ -101,6 +101,10 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     ]
     .into_iter()
     .concat();
+    for cni in [Cni::Veth, Cni::Bridge] {
+        let venue = Venue::new(Seating::OwnNode, datapath, cni, |lab| lab.nodes(2).set(&values));
+        trials.extend(venue.for_each_family(&restarts::cases_on_veths()));
+    }
     if datapath == Datapath::Nftables {
         trials.extend(one_node().once(&floods::cases_in_conntrack()));
         let cases = choice::cases_on_veths();

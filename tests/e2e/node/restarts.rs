@@ -130,3 +130,20 @@ async fn send_steadily(streams: Vec<Stream>, sent: watch::Sender<u64>) -> Result
     }
     Ok(())
 }
+
+pub(super) fn cases_on_veths() -> Vec<Case> {
+    cases![the_next_pod_on_a_backends_ip_works_while_the_agent_is_down]
+}
+
+async fn the_next_pod_on_a_backends_ip_works_while_the_agent_is_down(stage: &Stage<'_>) -> Result<()> {
+    stage.start_agent().await?;
+    let ((vm, [address]), outsider) = (stage.vm([whole().primary()]).await?, stage.outsider()?);
+    serves(&vm, address, &outsider).await?;
+    stage.lab.stop(&stage.agent())?;
+    vm.host.ip("link del eth0")?;
+    let next = stage.lab.reuse_pod_ips(&vm.guest, &stage.id("next"))?.at(vm.ip);
+    settles("it leaves from the node's address", async || {
+        leaves_from(&next, stage.node_ip(), &outsider).await
+    })
+    .await
+}

@@ -90,7 +90,7 @@ async fn confirmed_floods_cost_only_their_own_workload(stage: &Stage<'_>) -> Res
     Ok(())
 }
 
-async fn is_over_share(stage: &Stage<'_>, vm: &Workload) -> Result<bool> {
+pub(super) async fn is_over_share(stage: &Stage<'_>, vm: &Workload) -> Result<bool> {
     let map =
         stage.lab.admin.get(&serde_json::to_value(lab::fakes::placement::natmap(&vm.guest, &[]))?).await?;
     Ok(map["status"]["addresses"][0]["overShare"] == true)

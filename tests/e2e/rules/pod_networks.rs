@@ -75,7 +75,9 @@ async fn a_vm_cannot_send_as_another(stage: &Stage<'_>) -> Result<()> {
             // The laxer of this and the node's setting counts.
             stage.node.sysctl(&format!("ipv4/conf/{}/rp_filter", forger.guest.port.name), "2")?;
         }
-        none_crosses(&forger.wire()?, &forged, &outsider.wire()?).await?;
+        let (inside, outside) = (forger.wire()?, outsider.wire()?);
+        forged.iter().try_for_each(|packet| inside.send(packet))?;
+        outside.receives_none(|packet| packet.source == address).await?;
     }
     ensure_eq!(stage.mapping(address)?.counters.outbound, before);
     serves(&victim, address, &outsider).await

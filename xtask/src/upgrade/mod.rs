@@ -69,6 +69,12 @@ async fn upgrade(lab: &Lab, released: &Path, datapath: Datapath) -> Result<()> {
 
     nothing_old_is_left(lab, datapath, &old_programs).await?;
     passed("no program or pin of the last release is left");
+    let first = &tenants.all[0];
+    let mapping =
+        lab.node(&first.vm.node)?.map()?.addresses.into_iter().find(|it| it.address == first.whole.v4);
+    let counted = mapping.context("the first address is gone")?.counters.inbound.total().bytes;
+    ensure!(counted >= traffic::BULK_BYTES as u64, "its count has fallen to {counted} bytes");
+    passed("the counters have carried on");
     connections.wake_idle().await.context("after the upgrade")?;
     lab.host("admin")?.sh("kubectl-mooring doctor").context("after the upgrade, doctor finds a fault")?;
     passed("idle connections live, and doctor finds no fault");

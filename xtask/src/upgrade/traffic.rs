@@ -17,6 +17,9 @@ use super::tenants::{OPEN, Tenants};
 /// Each kind of TCP connection is opened until there are this many busy ones, and as many idle ones.
 const OF_EACH: usize = 500;
 
+/// Sent through the first address before the upgrade. All that is sent later comes to much less.
+pub(super) const BULK_BYTES: usize = 30_000_000;
+
 pub(super) struct Connections {
     /// Carry data throughout, so that a moment's wrong rule resets them.
     busy: Vec<Flow>,
@@ -39,6 +42,7 @@ impl Connections {
             connections.busy.extend(flows(lab, tenants, Tcp).await?);
             connections.idle.extend(flows(lab, tenants, Tcp).await?);
         }
+        connections.busy[0].echo(BULK_BYTES).await?;
         for tenant in &tenants.all {
             tenant.change_primary(lab).await?;
         }

@@ -41,7 +41,7 @@ pub(super) const OWN_SLOT: Slot = Slot(0);
 
 impl Entry {
     /// The entry, with the share and the hint that the programs need beside it.
-    pub(super) fn with_supports(self) -> Vec<Self> {
+    pub(super) fn with_share_and_hint(self) -> Vec<Self> {
         match self {
             Self::Binding(address, layout::Binding { workload, .. })
             | Self::Backend(address, layout::Backend { workload, .. }) => {
@@ -114,7 +114,7 @@ pub(in crate::datapath) fn of_binding(
         Entry::Binding(binding.address.into(), inbound),
         Entry::Backend(binding.backend.into(), outbound),
     ];
-    let own = own.into_iter().flat_map(Entry::with_supports);
+    let own = own.into_iter().flat_map(Entry::with_share_and_hint);
     rules(filter, &binding.filter).chain(access.pod.map(Entry::Pod)).chain(own).collect()
 }
 
@@ -218,7 +218,7 @@ mod tests {
 
         #[test]
         fn a_binding_reads_back_as_it_was_written(binding in fixtures::any_binding()) {
-            let access = Access { interface: Some(7), pod: None, is_bridged: false };
+            let access = Access { interface: Some(7), pod: None, is_bridged: false, is_guarded: false };
             let entries = of_backend(&Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
             prop_assert_eq!(bindings(&entries), [(binding.address, binding)].into());
         }

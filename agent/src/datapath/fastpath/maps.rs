@@ -83,7 +83,7 @@ impl PinnedMaps {
         first.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         changes.add.iter().try_for_each(|&entry| self.insert(entry, &mut table, cpus))?;
-        table.arrays.end_copies();
+        table.arrays.invalidate_caches();
         last.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
         table.set_fair_share();
         if changes.add.iter().chain(&changes.remove).any(|entry| matches!(entry, Entry::Hairpin(..))) {

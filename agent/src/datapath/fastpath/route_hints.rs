@@ -16,7 +16,7 @@ use tokio::{
 use tracing::warn;
 
 use super::{entries::address_prefix, flow_table::now, maps_directory};
-use crate::host::{Distinction, Netlink};
+use crate::host::{Netlink, Selector};
 
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 const LEASE: u32 = 3;
@@ -43,18 +43,18 @@ pub(super) fn start() -> Result<JoinSet<()>> {
 /// Reads the routes, and vouches for them until they need reading again. Gives the time that the reading took.
 async fn keep_up(globals: &MappedGlobals) -> Result<Duration> {
     let hints = &globals.hints;
-    let (mut changes, started) = (Netlink::distinction_changes()?, Instant::now());
+    let (mut changes, started) = (Netlink::selector_changes()?, Instant::now());
     hints.routes_shared_until.set(Seconds(0));
     hints.routed_apart.iter().for_each(|hint| hint.set(0));
     let mut is_shareable = true;
-    Netlink::open()?.distinctions(|found| is_shareable &= note(hints, found)).await?;
+    Netlink::open()?.selectors(|found| is_shareable &= note(hints, found)).await?;
     let (took, mut renewal) = (started.elapsed(), interval(RENEW_EVERY));
     loop {
         tokio::select! {
             // A change must be noted before the next renewal.
             biased;
             change = changes.next() => match change.context("the netlink socket has closed")? {
-                (Distinction::Destination(range), is_added) if !is_added || note(hints, Distinction::Destination(range)) => {}
+                (Selector::Destination(range), is_added) if !is_added || note(hints, Selector::Destination(range)) => {}
                 _ => return Ok(took),
             },
             _ = renewal.tick(), if is_shareable => hints.routes_shared_until.set(Seconds(now()?.0 + LEASE)),
@@ -63,8 +63,8 @@ async fn keep_up(globals: &MappedGlobals) -> Result<Duration> {
 }
 
 /// False if no hint can express it.
-fn note(hints: &Hints, distinction: Distinction) -> bool {
-    let Distinction::Destination(range) = distinction else { return false };
+fn note(hints: &Hints, selector: Selector) -> bool {
+    let Selector::Destination(range) = selector else { return false };
     let (bits, address) = address_prefix(&range);
     Hints::blocks(address, bits).for_each(|block| hints.routed_apart[block].set(1));
     true

@@ -64,7 +64,10 @@ fn pin_again(old: &Path, new: &Path) -> io::Result<()> {
 
 /// Gives the new programs all that they need, and then puts them in the old ones' place.
 pub(super) fn take_over(programs: &mut Programs) -> Result<()> {
-    let add = programs.maps.read()?.into_iter().flat_map(Entry::with_supports).collect();
+    // Only these two lack anything. Writing a binding's counters again would zero them.
+    let entries =
+        programs.maps.read()?.into_iter().filter(|it| matches!(it, Entry::Binding(..) | Entry::Backend(..)));
+    let add = entries.flat_map(Entry::with_share_and_hint).collect();
     programs.maps.apply(&Changes { add, ..Changes::default() })?;
     let table = FlowTable::open()?;
     let mut flows = copy_flows(&table)?;

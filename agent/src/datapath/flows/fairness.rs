@@ -20,9 +20,9 @@ use tracing::warn;
 use super::{Connection, Conntrack, FlowTable, Flows};
 use crate::{datapath::netfilter::conntrack, plan::Bindings};
 
-const GLANCE_EVERY: Duration = Duration::from_millis(100);
-/// For what cannot be seen at a glance: the eBPF table's losses, and a conntrack table that stays as full.
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+const CHECK_EVERY: Duration = Duration::from_millis(100);
+/// For what cannot be told from conntrack's count: the eBPF table's losses, and a conntrack table that stays as full.
+const FULL_CHECK_EVERY: Duration = Duration::from_secs(5);
 /// Counts of a large table come further apart, so that they take a fifth of a CPU at most.
 const REST: u32 = 4;
 /// How long a workload counts as over its share after it last lost a flow.
@@ -35,7 +35,7 @@ pub(crate) struct Losses {
     pub(crate) totals: BTreeMap<Tag, u64>,
 }
 
-struct Warden {
+struct Enforcer {
     flows: Flows,
     max_flows: usize,
     losses: watch::Sender<Losses>,
@@ -53,36 +53,43 @@ pub(crate) fn keep_fair(flows: Flows, max_flows: u32) -> watch::Receiver<Losses>
     // There is no such table on the nftables datapath, or before the first agent.
     let in_ebpf = losses_in_ebpf().unwrap_or_default();
     let (last_loss, in_conntrack) = Default::default();
-    let mut warden =
-        Warden { flows, max_flows: max_flows as usize, losses, last_loss, in_ebpf, in_conntrack, others: 0 };
+    let mut enforcer = Enforcer {
+        flows,
+        max_flows: max_flows as usize,
+        losses,
+        last_loss,
+        in_ebpf,
+        in_conntrack,
+        others: 0,
+    };
     thread::spawn(move || {
-        let mut looked_at = None::<Instant>;
+        let mut last_full_check = None::<Instant>;
         loop {
             let started = Instant::now();
-            let looks = looked_at.is_none_or(|at| at.elapsed() >= LOOK_EVERY);
-            looked_at = if looks { Some(started) } else { looked_at };
-            if let Err(error) = warden.check(looks) {
+            let is_full = last_full_check.is_none_or(|at| at.elapsed() >= FULL_CHECK_EVERY);
+            last_full_check = if is_full { Some(started) } else { last_full_check };
+            if let Err(error) = enforcer.check(is_full) {
                 warn!("cannot keep the workloads to their shares of the flows: {error:#}");
-                thread::sleep(LOOK_EVERY);
+                thread::sleep(FULL_CHECK_EVERY);
             }
-            thread::sleep(GLANCE_EVERY.max(started.elapsed() * REST));
+            thread::sleep(CHECK_EVERY.max(started.elapsed() * REST));
         }
     });
     receiver
 }
 
-impl Warden {
-    fn check(&mut self, looks: bool) -> Result<()> {
+impl Enforcer {
+    fn check(&mut self, is_full: bool) -> Result<()> {
         let (datapath, bindings) = {
             let served = self.flows.served.read();
             (served.datapath, served.bindings.clone())
         };
-        if looks && datapath == Some(Datapath::Ebpf) {
+        if is_full && datapath == Some(Datapath::Ebpf) {
             let earlier = std::mem::replace(&mut self.in_ebpf, losses_in_ebpf()?);
             let grown = self.in_ebpf.iter().filter(|&(workload, lost)| earlier.get(workload) != Some(lost));
             self.last_loss.extend(grown.map(|(&workload, _)| (workload, Instant::now())));
         }
-        if looks {
+        if is_full {
             self.others = 0;
             self.in_conntrack.retain(|workload, _| bindings.values().any(|it| it.workload == *workload));
         }
@@ -90,22 +97,24 @@ impl Warden {
             // The other half is for the rest of the node, and for a flood until it is slowed.
             let room = self.max_flows.min(max as usize / 2);
             if count as usize > self.others + room {
-                self.trim(&bindings, room)?;
+                self.trim(&bindings, count as usize, room)?;
             }
         }
         self.publish();
         Ok(())
     }
 
-    fn trim(&mut self, bindings: &Bindings, room: usize) -> Result<()> {
+    /// `count` is of all entries, those in Open vSwitch's zones included.
+    fn trim(&mut self, bindings: &Bindings, count: usize, room: usize) -> Result<()> {
         let workload_of = |it: &Connection| Some(bindings[&it.flow(bindings)?.public.ip()].workload);
-        let (mut held, mut others) = (AHashMap::<_, Vec<_>>::new(), 0);
+        let mut held = AHashMap::<_, Vec<_>>::new();
         let lister = Conntrack::open()?;
-        lister.for_each(|connection| match workload_of(connection) {
-            Some(workload) => held.entry(workload).or_default().push(rank(connection)),
-            None => others += 1,
+        lister.for_each(|connection| {
+            if let Some(workload) = workload_of(connection) {
+                held.entry(workload).or_default().push(rank(connection));
+            }
         })?;
-        self.others = others;
+        self.others = count.saturating_sub(held.values().map(Vec::len).sum());
         let level = level(held.values().map(Vec::len), room);
         let excess =
             held.into_iter().filter(|(_, ranks)| ranks.len() > level).map(|(workload, mut ranks)| {

@@ -1,7 +1,8 @@
 //! The flows through this node's addresses, whichever of eBPF and conntrack holds them.
 
-mod callers;
+mod clients;
 mod fairness;
+mod filters;
 mod share;
 mod stale;
 
@@ -13,8 +14,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use callers::Callers;
+use clients::Clients;
 pub(crate) use fairness::{Losses, keep_fair};
+use filters::Filters;
 use itertools::Itertools;
 use mooring_api::{
     inspect::{Flow, FlowState, Opener},
@@ -44,7 +46,7 @@ struct Served {
     ranges: Ranges,
     /// The flows that each withdrawn address had, and when.
     departed: BTreeMap<IpAddr, (Instant, Vec<Flow>)>,
-    callers: Callers,
+    clients: Clients,
 }
 
 #[derive(Clone, Default)]
@@ -62,7 +64,7 @@ impl Flows {
         served
             .departed
             .retain(|address, (at, _)| at.elapsed() < DEPARTED_FOR && !bindings.contains_key(address));
-        served.callers.retain(&bindings);
+        served.clients.retain(&bindings);
         (served.datapath, served.bindings, served.ranges) = (Some(datapath), bindings, ranges.clone());
     }
 
@@ -109,7 +111,8 @@ impl Flows {
         let ours: HashMap<_, _> = held.iter().map(|held| (backend_side(&held.0), held)).collect();
         let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
         let table = uses_ebpf.then(FlowTable::open).transpose()?;
-        let conntrack = Conntrack::open()?;
+        let (conntrack, bindings) = (Conntrack::open()?, self.served.read().bindings.clone());
+        let filters = Filters::new(&bindings);
         for flow in theirs.iter().filter(|flow| addresses.contains(&flow.public.ip())) {
             // Locked for one flow at a time, so that a long list holds up no change of the node.
             let served = self.served.read();
@@ -135,7 +138,9 @@ impl Flows {
                     conntrack.loosen(connection)?
                 }
                 (Step::Keep | Step::Advance, ..) => {}
-                (Step::Adopt, ..) => conntrack.resume(&served.callers.with_real_source(*flow))?,
+                (Step::Adopt, ..) => {
+                    conntrack.resume(&served.clients.with_real_source(*flow), filters.refusal(flow))?
+                }
             }
         }
         Ok(())

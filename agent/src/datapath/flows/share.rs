@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use kube::{Api, Client};
-use mooring_api::{inspect::Flow, limits::ADDRESSES_PER_WORKLOAD, nat::NATNode};
+use mooring_api::{inspect::Flow, nat::NATNode};
 use tokio::{
     sync::watch::{Receiver, Sender},
     task::{JoinHandle, block_in_place},
@@ -18,7 +18,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{Flows, MAX_LISTED, callers};
+use super::{Flows, MAX_LISTED, clients};
 use crate::desired::{Peers, SharedMap};
 
 const FETCH_EVERY: Duration = Duration::from_millis(100);
@@ -94,12 +94,15 @@ async fn fetch(
     maps: &[SharedMap],
     flows: &Flows,
 ) -> Result<usize> {
-    let (mut most, addresses) = (0, maps.iter().flat_map(|map| &map.addresses).copied().collect_vec());
-    for addresses in addresses.chunks(ADDRESSES_PER_WORKLOAD) {
+    let mut most = 0;
+    // One request for each workload, so that none takes another's room in the list.
+    for SharedMap { addresses, .. } in maps {
         let path = format!("/flows?addresses={}&limit={MAX_LISTED}", addresses.iter().join(","));
         let body = mooring_daemon::get(*endpoint, fingerprint, &mooring_daemon::own_token()?, &path).await?;
-        let listed =
-            serde_json::from_slice::<Vec<Flow>>(&body)?.into_iter().map(callers::from_afar).collect_vec();
+        let listed = serde_json::from_slice::<Vec<Flow>>(&body)?
+            .into_iter()
+            .map(clients::as_it_arrives_here)
+            .collect_vec();
         most = most.max(listed.len());
         block_in_place(|| flows.resume(&addresses.iter().copied().collect(), &listed))?;
     }

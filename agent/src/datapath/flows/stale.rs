@@ -10,13 +10,12 @@ use std::{
 use anyhow::Result;
 use itertools::Itertools;
 use mooring_api::{
-    filter::{Filter, Method, Protocol},
-    inspect::{Flow, FlowState, Opener},
+    inspect::{Flow, FlowState},
     nat::Datapath,
 };
-use mooring_ebpf::{Direction, ct_mark, protocol};
+use mooring_ebpf::{Direction, ct_mark};
 
-use super::{Connection, Conntrack, FlowTable, Flows, MAX_LISTED, callers};
+use super::{Connection, Conntrack, Filters, FlowTable, Flows, MAX_LISTED, clients};
 use crate::plan::{Bindings, Plan};
 
 impl Flows {
@@ -28,20 +27,21 @@ impl Flows {
         let ended: Bindings =
             Arc::make_mut(&mut served.bindings).extract_if(.., |it, _| addresses.contains(it)).collect();
         let uses_ebpf = served.datapath == Some(Datapath::Ebpf);
-        let mut flows = if uses_ebpf { FlowTable::open()?.list(&ended, MAX_LISTED)? } else { Vec::new() };
+        let mut flows = if uses_ebpf { FlowTable::open()?.list(&ended, usize::MAX)? } else { Vec::new() };
         let conntrack = Conntrack::open()?;
         for flow in conntrack.forget(|it| it.uses_any(addresses))?.iter().filter_map(|it| it.flow(&ended)) {
             flows.push(flow);
             let has_migrated = ended[&flow.public.ip()].migrating && !plan.serves(flow.public.ip());
-            if let Some(onward) = callers::after_departure(flow, &plan.ranges).filter(|_| has_migrated) {
-                conntrack.resume(&onward)?;
+            if let Some(onward) = clients::after_departure(flow, &plan.ranges).filter(|_| has_migrated) {
+                conntrack.resume(&onward, None)?;
             }
         }
-        let mut by_address = flows.into_iter().take(MAX_LISTED).into_group_map_by(|flow| flow.public.ip());
-        let departed = ended
-            .into_keys()
-            .map(|address| (address, (Instant::now(), by_address.remove(&address).unwrap_or_default())));
-        served.departed.extend(departed);
+        let mut by_address = flows.into_iter().into_group_map_by(|flow| flow.public.ip());
+        for address in ended.into_keys() {
+            let flows =
+                by_address.remove(&address).unwrap_or_default().into_iter().take(MAX_LISTED).collect();
+            served.departed.insert(address, (Instant::now(), flows));
+        }
         Ok(())
     }
 
@@ -96,23 +96,16 @@ impl Flows {
                 || (it.is_stray() && migrating.contains(&it.original.source.ip()))
         };
         let conntrack = Conntrack::open()?;
-        let primary_of: BTreeMap<_, _> =
-            plan.bindings.values().filter(|it| it.egress).map(|it| (it.backend, it.address)).collect();
-        let refusal = |flow: &Flow| {
-            // A workload on this node is filtered as its primary.
-            let source = primary_of.get(&flow.peer.ip()).copied().unwrap_or(flow.peer.ip());
-            refusal(&arrived[&flow.public.ip()].filter, source, flow)
-                .filter(|_| flow.opened_by == Opener::Peer)
-        };
-        let is_misjudged = |it: &Connection| {
+        let filters = Filters::new(&plan.bindings);
+        let has_wrong_mark = |it: &Connection| {
             let marked =
                 [ct_mark::PORT_CLOSED, ct_mark::SOURCE_DENIED].into_iter().find(|&mark| mark == it.mark);
-            it.flow(arrived).is_some_and(|flow| refusal(&flow) != marked)
+            it.flow(arrived).is_some_and(|flow| filters.refusal(&flow) != marked)
         };
-        let found = conntrack.find(|it| is_stale(it) || is_misjudged(it))?;
-        let (connections, misjudged): (Vec<_>, Vec<_>) = found.into_iter().partition(is_stale);
-        for connection in &misjudged {
-            match connection.flow(arrived).as_ref().and_then(refusal) {
+        let found = conntrack.find(|it| is_stale(it) || has_wrong_mark(it))?;
+        let (connections, wrongly_marked): (Vec<_>, Vec<_>) = found.into_iter().partition(is_stale);
+        for connection in &wrongly_marked {
+            match connection.flow(arrived).and_then(|flow| filters.refusal(&flow)) {
                 Some(mark) => conntrack.refuse(connection, mark)?,
                 None => conntrack.delete(connection)?,
             }
@@ -127,7 +120,7 @@ impl Flows {
             }
         }
         let flows = connections.iter().filter_map(|connection| connection.untranslated_flow(arrived));
-        flows.clone().for_each(|flow| self.served.write().callers.note(&flow, &plan.ranges));
+        flows.clone().for_each(|flow| self.served.write().clients.note(&flow, &plan.ranges));
         if plan.takes_over {
             orphans.extend(
                 flows.filter(|it| it.state > FlowState::Opening && !plan.ranges.is_hairpin(it.peer.ip())),
@@ -141,17 +134,4 @@ impl Flows {
 
 fn migrating_backends(bindings: &Bindings) -> BTreeSet<IpAddr> {
     bindings.values().filter(|it| it.migrating).map(|it| it.backend).collect()
-}
-
-/// The conntrack mark that says why the filter would not let `source` open this flow, if it would not.
-fn refusal(filter: &Filter, source: IpAddr, flow: &Flow) -> Option<u32> {
-    if !filter.source_ranges.is_empty() && !filter.source_ranges.iter().any(|range| range.contains(&source)) {
-        return Some(ct_mark::SOURCE_DENIED);
-    }
-    let is_open = match Protocol::from_number(flow.protocol) {
-        _ if filter.method == Method::WholeIP => true,
-        Some(protocol) => filter.ports.iter().any(|range| range.contains(protocol, flow.public.port())),
-        None => filter.allow_icmp && matches!(flow.protocol, protocol::ICMP | protocol::ICMPV6),
-    };
-    (!is_open).then_some(ct_mark::PORT_CLOSED)
 }

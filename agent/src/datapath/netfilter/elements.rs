@@ -126,7 +126,7 @@ pub(in crate::datapath) fn of_backend(backend: &Backend, datapath: Datapath) -> 
     if datapath == Datapath::Nftables {
         elements.push(Element { value: Some(address.into()), ..Element::single(Set::StandIns, ip) });
     }
-    if let Some(veth) = backend.access.only_entrance() {
+    if let Some(veth) = backend.access.pod.filter(|_| backend.access.is_guarded) {
         let [guarded, entrances] = if backend.access.is_bridged {
             [Set::Bridged, Set::BridgePorts]
         } else {

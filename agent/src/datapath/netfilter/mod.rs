@@ -158,6 +158,12 @@ pub(super) fn remove(socket: &Socket) -> Result<()> {
     socket.commit(transaction).context("cannot remove the nftables tables")
 }
 
+pub(super) fn has_bridge_family(socket: &Socket) -> bool {
+    let mut transaction = Transaction::default();
+    transaction.remove_table(NetfilterProtoFamily::Bridge, "mooring_probe");
+    socket.commit(transaction).is_ok()
+}
+
 /// Removes our tables, and the flows that they translated.
 pub(crate) fn remove_with_flows() -> Result<()> {
     let socket = Socket::open()?;

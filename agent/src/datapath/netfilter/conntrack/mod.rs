@@ -40,7 +40,7 @@ impl Conntrack {
         self.find_in_any_zone(|connection| !connection.is_zoned && is_wanted(connection))
     }
 
-    /// As `find`, and keeps nothing.
+    /// As `find`, but keeps nothing.
     pub(crate) fn for_each(&self, mut visit: impl FnMut(&Connection)) -> Result<()> {
         let visit = |connection: &Connection| {
             visit(connection);
@@ -67,8 +67,8 @@ impl Conntrack {
         self.change(connection.original, message, 0).context("cannot delete a conntrack entry")
     }
 
-    /// Makes an entry for a flow that began elsewhere.
-    pub(crate) fn resume(&self, flow: &Flow) -> Result<()> {
+    /// Makes an entry for a flow that began elsewhere. With a `refusal`, it is as after [`Self::refuse`].
+    pub(crate) fn resume(&self, flow: &Flow, refusal: Option<u32>) -> Result<()> {
         if !wire::is_trackable(flow) {
             return Ok(());
         }
@@ -78,7 +78,12 @@ impl Conntrack {
         let stray = ConntrackMessage::Delete(vec![wire::identity(as_sent, flow.opened_by)]);
         self.change(as_sent, stray, 0).context("cannot delete a conntrack entry")?;
         let (original, reply) = Tuple::of_flow(flow);
-        let message = ConntrackMessage::New(wire::resumption(flow, original, reply));
+        let refused =
+            refusal.into_iter().flat_map(|mark| wire::refusal(mark, flow.expires_in.min(REFUSED_FOR)));
+        // Of two attributes of a kind, the kernel takes the later.
+        let message = ConntrackMessage::New(
+            wire::resumption(flow, original, reply).into_iter().chain(refused).collect(),
+        );
         self.change(original, message, NLM_F_CREATE | NLM_F_EXCL).context("cannot make a conntrack entry")
     }
 
@@ -94,7 +99,7 @@ impl Conntrack {
 
     /// Has nftables drop a flow's packets, by one of the marks for that.
     pub(crate) fn refuse(&self, connection: &Connection, mark: u32) -> Result<()> {
-        self.update(connection, wire::doom(mark, connection.expires_in.min(REFUSED_FOR)))
+        self.update(connection, wire::refusal(mark, connection.expires_in.min(REFUSED_FOR)))
     }
 
     fn update(&self, connection: &Connection, attributes: Vec<ConntrackAttribute>) -> Result<()> {

@@ -135,7 +135,7 @@ pub(super) fn identity(as_sent: Tuple, opened_by: Opener) -> ConntrackAttribute 
 }
 
 /// Gives an entry a mark, and a last few seconds that no packet prolongs.
-pub(super) fn doom(mark: u32, seconds: u32) -> Vec<ConntrackAttribute> {
+pub(super) fn refusal(mark: u32, seconds: u32) -> Vec<ConntrackAttribute> {
     // The kernel refuses a status that lacks any of the first three once the entry has it.
     let status = Status::Confirmed | Status::SeenReply | Status::Assured | Status::FixedTimeout;
     let mark = ConntrackAttribute::Other(DefaultNla::new(MARK, mark.to_be_bytes().into()));

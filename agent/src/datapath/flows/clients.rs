@@ -1,6 +1,6 @@
-//! Keeps the connections of callers on a migration's two nodes, whose way to the workload changes under them.
+//! Keeps the connections of clients on a migration's two nodes, whose way to the workload changes under them.
 //!
-//! The workload must go on seeing each caller as it did: a pod or a process as the address that it called,
+//! The workload must go on seeing each client as it did: a pod or a process as the address that it called,
 //! and another workload as its primary.
 
 use std::{collections::HashMap, net::SocketAddr};
@@ -16,18 +16,18 @@ fn is_open_call(flow: &Flow, ranges: &Ranges) -> bool {
         && ranges.is_in_cluster(flow.peer.ip())
 }
 
-/// The caller's primary, if it is a workload of the flow's own node.
+/// The client's primary, if it is a workload of the flow's own node.
 fn primary(flow: &Flow) -> Option<SocketAddr> {
     let is_other = ![flow.peer.ip(), flow.public.ip()].contains(&flow.shown_as.ip());
     (is_other && flow.peer.ip() != flow.backend.ip()).then_some(flow.shown_as)
 }
 
-/// The callers on this node that were connected to an address when it arrived. The other node
+/// The clients on this node that were connected to an address when it arrived. The other node
 /// knows each by the source that it left here with, and that is the key, with the protocol and what it called.
 #[derive(Default)]
-pub(super) struct Callers(HashMap<(u8, SocketAddr, SocketAddr), SocketAddr>);
+pub(super) struct Clients(HashMap<(u8, SocketAddr, SocketAddr), SocketAddr>);
 
-impl Callers {
+impl Clients {
     pub(super) fn note(&mut self, untranslated: &Flow, ranges: &Ranges) {
         let &Flow { protocol, peer, public, shown_as, .. } = untranslated;
         self.0.extend(is_open_call(untranslated, ranges).then_some(((protocol, shown_as, public), peer)));
@@ -60,6 +60,6 @@ pub(super) fn after_departure(call: Flow, ranges: &Ranges) -> Option<Flow> {
 }
 
 /// Another node's flow, as its packets will reach this one.
-pub(super) fn from_afar(flow: Flow) -> Flow {
+pub(super) fn as_it_arrives_here(flow: Flow) -> Flow {
     Flow { peer: primary(&flow).unwrap_or(flow.peer), ..flow }
 }

@@ -21,7 +21,7 @@ use super::{
 use crate::timeout::{KERNEL, within};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Distinction {
+pub(crate) enum Selector {
     /// These destinations have a route, a rule or a next hop of their own.
     Destination(IpNet),
     /// Flows are told apart in some other way, as by their ports, or changes were missed.
@@ -29,7 +29,7 @@ pub(crate) enum Distinction {
 }
 
 impl Netlink {
-    pub(crate) async fn distinctions(&self, mut found: impl FnMut(Distinction)) -> Result<()> {
+    pub(crate) async fn selectors(&self, mut found: impl FnMut(Selector)) -> Result<()> {
         // A socket serves one listing at a time.
         let list = async {
             for version in [IpVersion::V4, IpVersion::V6] {
@@ -48,7 +48,7 @@ impl Netlink {
     }
 
     /// Each with `true` if it was added, and `false` if it has gone.
-    pub(crate) fn distinction_changes() -> Result<impl Stream<Item = (Distinction, bool)>> {
+    pub(crate) fn selector_changes() -> Result<impl Stream<Item = (Selector, bool)>> {
         use {MulticastGroup::*, RouteNetlinkMessage::*};
         let (connection, _, messages) =
             rtnetlink::new_multicast_connection(&[Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule])?;
@@ -59,13 +59,13 @@ impl Netlink {
                 NetlinkPayload::InnerMessage(DelRoute(route)) => of_route(&route).zip(Some(false)),
                 NetlinkPayload::InnerMessage(NewRule(rule)) => of_rule(&rule).zip(Some(true)),
                 NetlinkPayload::InnerMessage(DelRule(rule)) => of_rule(&rule).zip(Some(false)),
-                _ => Some((Distinction::Other, true)),
+                _ => Some((Selector::Other, true)),
             })
         }))
     }
 }
 
-fn of_route(route: &RouteMessage) -> Option<Distinction> {
+fn of_route(route: &RouteMessage) -> Option<Selector> {
     use RouteAttribute::{Destination, Gateway, MultiPath, NhId, Via};
     let has = |is_wanted: fn(&RouteAttribute) -> bool| route.attributes.iter().any(is_wanted);
     let (everything, len) =
@@ -75,7 +75,7 @@ fn of_route(route: &RouteMessage) -> Option<Distinction> {
     if let Some(destination) = destination.filter(|_| len > 0) {
         return Some(
             IpNet::new(destination, len)
-                .map_or(Distinction::Other, |range| Distinction::Destination(range.trunc())),
+                .map_or(Selector::Other, |range| Selector::Destination(range.trunc())),
         );
     }
     // Only a route that forwards is cached. A next-hop object can become a group with no change to its route.
@@ -83,10 +83,10 @@ fn of_route(route: &RouteMessage) -> Option<Distinction> {
         has(|it| matches!(it, Gateway(_) | Via(_))) && !has(|it| matches!(it, MultiPath(_) | NhId(_)));
     let is_same_for_all =
         route.header.tos == 0 && (route.header.kind != RouteType::Unicast || has_one_gateway);
-    (!is_same_for_all).then_some(Distinction::Destination(everything))
+    (!is_same_for_all).then_some(Selector::Destination(everything))
 }
 
-fn of_rule(rule: &RuleMessage) -> Option<Distinction> {
+fn of_rule(rule: &RuleMessage) -> Option<Selector> {
     use RuleAttribute::*;
     let is_by_source = |it: &RuleAttribute| {
         matches!(
@@ -105,12 +105,12 @@ fn of_rule(rule: &RuleMessage) -> Option<Distinction> {
     };
     let mut others = rule.attributes.iter().filter(|it| !is_by_source(it));
     match (others.next(), others.next()) {
-        _ if rule.header.tos != 0 => Some(Distinction::Other),
+        _ if rule.header.tos != 0 => Some(Selector::Other),
         (None, _) => None,
         (Some(Destination(to)), None) => Some(
             IpNet::new(*to, rule.header.dst_len)
-                .map_or(Distinction::Other, |it| Distinction::Destination(it.trunc())),
+                .map_or(Selector::Other, |it| Selector::Destination(it.trunc())),
         ),
-        _ => Some(Distinction::Other),
+        _ => Some(Selector::Other),
     }
 }
