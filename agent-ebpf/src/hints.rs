@@ -24,14 +24,13 @@ impl Hints {
 
     #[inline(always)]
     pub fn may_be_hairpin(&self, peer: &Address) -> bool {
-        peer.block().and_then(|block| self.hairpin.get(block)).is_none_or(|hint| hint.get() != 0)
+        may_be_set(&self.hairpin, peer)
     }
 
     /// Whether all flows from one source to all peers like this one take the same route.
     #[inline(always)]
     pub fn shares_route(&self, peer: &Address, now: Seconds) -> bool {
-        let hint = peer.block().and_then(|block| self.routed_apart.get(block));
-        hint.is_some_and(|hint| hint.get() == 0) && now < self.routes_shared_until.get()
+        !may_be_set(&self.routed_apart, peer) && now < self.routes_shared_until.get()
     }
 
     /// The blocks that hold some part of this prefix.
@@ -50,6 +49,12 @@ impl Hints {
             bytemuck::cast::<_, Address>((first + (block << (128 - block_bits))).to_be_bytes()).block()
         })
     }
+}
+
+#[inline(always)]
+fn may_be_set(hints: &[Shared<u8>; 2 * SIZE], peer: &Address) -> bool {
+    // The compiler would drop the bounds check, which the verifier of Linux 6.12 needs after a byte swap.
+    peer.block().and_then(|block| hints.get(core::hint::black_box(block))).is_none_or(|hint| hint.get() != 0)
 }
 
 impl Address {

@@ -19,7 +19,7 @@ uplinks: []
 agent:
   # The most public addresses that one node serves.
   maxAddresses: 16384
-  # The most flows that one node's eBPF datapath remembers.
+  # How many flows one node's workloads have as their fair shares, together.
   maxFlows: 262144
   # Repeat every L2 announcement this often, in seconds. 0 announces only on a change.
   announceEvery: 0

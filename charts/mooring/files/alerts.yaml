@@ -43,7 +43,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} is near its limit on addresses. Raise agent.maxAddresses."
-      # A flood fills the transient table, and evicts only its own kind there.
+      # A flood of openings makes transient flows, which evict no established one.
       - alert: MooringFlowTableNearlyFull
         expr: mooring_agent_flows{table!="transient"} / mooring_agent_max_flows > 0.9
         for: 5m

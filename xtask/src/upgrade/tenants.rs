@@ -137,6 +137,8 @@ impl Tenant {
             claim(&format!("{}/{name}", vm.namespace), json!({ "family": family }))
         };
         let whole = attach_dual(&api, &vm, "whole", whole()).await?;
+        // Ages are in whole seconds, and this address must be the oldest.
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         api.apply(claim("named", "Dual")).await?;
         let filtered = attach_dual(&api, &vm, "filtered", filtered("Auto")).await?;
         let balanced =
