@@ -10,6 +10,7 @@ use mooring_ebpf::{
 
 use crate::{
     cpu_cache::now,
+    global_functions::{insert, seek},
     maps::{self, FlowTable, Scratch},
     packet::{Fragment, Kind, Packet},
     words::write_words,
@@ -159,16 +160,6 @@ pub(crate) fn open_outbound(
 #[inline(never)]
 pub(crate) fn end(flow: &mut Cursor) {
     flow.remove(&FlowTable);
-}
-
-#[inline(never)]
-fn seek(cursor: &mut Cursor) -> bool {
-    cursor.seek(&FlowTable)
-}
-
-#[inline(never)]
-fn insert(cursor: &mut Cursor, progress: Progress) -> Result<(), Reason> {
-    cursor.insert(&FlowTable, progress, progress.expiry(&cursor.key, cursor.now))
 }
 
 /// Keeps one workload's fragments from filling the memory in which the kernel reassembles everyone's.

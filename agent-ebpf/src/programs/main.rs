@@ -9,6 +9,7 @@ mod cpu_cache;
 mod fast_path;
 mod filter;
 mod flows;
+mod global_functions;
 mod headers;
 mod inbound;
 mod maps;
