@@ -22,8 +22,10 @@ use super::{Flows, MAX_LISTED, clients};
 use crate::desired::{Peers, SharedMap};
 
 const FETCH_EVERY: Duration = Duration::from_millis(100);
-/// With many flows fetches come further apart, so that they take a fifth of a CPU at most.
+/// Slow fetches come further apart, by this many times their length, to spare the CPU.
 const REST: u32 = 4;
+/// A new connection may wait for two fetches, and TCP doubles its own wait after each second that it loses.
+const LONGEST_REST: Duration = Duration::from_millis(300);
 const RETRY: Duration = Duration::from_millis(500);
 const API_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -77,7 +79,7 @@ async fn follow(
                 }
             }
             fetched.send_if_modified(|fetched| fetched.insert(node.clone(), maps.clone()) != Some(maps));
-            sleep(FETCH_EVERY.max(started.elapsed() * REST)).await;
+            sleep((started.elapsed() * REST).clamp(FETCH_EVERY, LONGEST_REST)).await;
         }
         sleep(RETRY).await;
     }
