@@ -125,10 +125,10 @@ fn describe_traffic(registry: &Registry, kernel: &Inspection, desired: &Desired)
 fn describe_losses(registry: &Registry, losses: &Losses, desired: &Desired) -> Result<()> {
     let options = opts!("mooring_workload_flows_lost_total", "Flows evicted or refused for want of a share.");
     let lost = register_int_counter_vec_with_registry!(options, &["namespace", "workload"], registry)?;
+    // From zero, or Prometheus would see no increase at the first loss.
     for workload in desired.maps.values().map(|map| &map.spec.workload) {
-        if let Some(&total) = losses.totals.get(&workload_tag(workload)) {
-            lost.with_label_values(&[&workload.namespace, &workload.name]).inc_by(total);
-        }
+        let total = losses.totals.get(&workload_tag(workload)).copied().unwrap_or(0);
+        lost.with_label_values(&[&workload.namespace, &workload.name]).inc_by(total);
     }
     Ok(())
 }
