@@ -71,7 +71,11 @@ impl Scene {
         };
         let addresses: Vec<_> =
             map["spec"]["addresses"].as_array().into_iter().flatten().map(outcome).collect();
-        let status = json!({ "observedGeneration": map["metadata"]["generation"], "addresses": addresses });
+        let status = json!({
+            "observedGeneration": map["metadata"]["generation"],
+            "addresses": addresses,
+            "hasFlowsOf": map["spec"]["peers"],
+        });
         self.patch(NatMap, map["metadata"]["name"].as_str().unwrap(), json!({ "status": status }));
     }
 
@@ -181,8 +185,10 @@ scenarios!(
         s.says(Service, "a/web", "Programmed", Programmed, "node-2");
         s.finish("first");
         s.says(Service, "a/web", "Programmed", WaitingForNode, "node-2");
+        assert_eq!(s.sites(), ["node-1 Draining node-2", "node-2 Active node-1 contested"]);
         s.confirm("node-2");
         assert_eq!(s.sites(), ["node-1 withdrawing", "node-2 Active contested"]);
+        s.confirm("node-2");
         s.says(Service, "a/web", "Programmed", Programmed, "node node-1 has not confirmed");
         s.confirm("node-1");
         assert_eq!(s.sites(), ["node-2 Active"]);
