@@ -73,8 +73,8 @@ impl Arrays for FlowTable {
     }
 
     #[inline(always)]
-    fn record(&self, recent: u32) -> Option<&Record> {
-        RECORDS.get(recent)
+    fn record(&self, way: u32) -> Option<&Record> {
+        RECORDS.get(way)
     }
 
     #[inline(always)]
