@@ -293,6 +293,24 @@ scenarios!(
         s.says(Service, "a/one", "Programmed", Programmed, "node-1");
     }
 
+    fn a_tenant_is_told_for_as_long_as_its_workload_is_over_its_share() {
+        let mut s = Scene::attached();
+        let service = s.rendered("a/x").unwrap();
+        let report = |s: &mut Scene, is_over: bool| {
+            let mut map = s.all(NatMap)[0].clone();
+            map["status"]["addresses"][0]["overShare"] = json!(is_over);
+            s.patch(NatMap, map["metadata"]["name"].as_str().unwrap(), json!({ "status": map["status"] }));
+        };
+        report(&mut s, true);
+        s.says(Attachment, "a/x", "OverShare", OverShare, "more flows than its share of node node-1");
+        s.told(Service, &service, OverShare, "raise agent.maxFlows");
+        assert_eq!(s.phase(Attachment, "a/x"), "Attached");
+        report(&mut s, false);
+        for (kind, id) in [(Attachment, "a/x"), (Service, &service)] {
+            assert!(!s.get(kind, id)["status"].to_string().contains("OverShare"), "{id} still says so");
+        }
+    }
+
     fn past_a_workloads_limit_the_newcomer_is_refused() {
         let mut s = placement_alone("");
         s.add(Service, "a/oldest", delegated(load_balancer()));
