@@ -1,5 +1,9 @@
+use core::ops::AddAssign;
+
 use bytemuck::{Pod, Zeroable};
 use strum::EnumCount;
+
+use crate::Tag;
 
 /// Why a packet was dropped. Add a reason at the end: its place is its index in the pinned counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount, strum::IntoStaticStr, strum::VariantArray)]
@@ -53,4 +57,31 @@ const _: () = assert!(Reason::COUNT <= MAX_REASONS);
 pub struct Traffic {
     pub packets: u64,
     pub bytes: u64,
+}
+
+impl Traffic {
+    /// What the segments after the first add to an offloaded burst of `len` bytes. Without a `segment_size`, nothing.
+    #[inline(always)]
+    pub fn of_later_headers(len: u32, headers_len: u32, segment_size: u32) -> Self {
+        // `gso_segs` is not yet set in a burst from a guest.
+        let segments = len.saturating_sub(headers_len + 1).checked_div(segment_size).unwrap_or(0);
+        Self { packets: segments.into(), bytes: (segments * headers_len).into() }
+    }
+}
+
+impl AddAssign for Traffic {
+    #[inline(always)]
+    fn add_assign(&mut self, more: Self) {
+        self.packets += more.packets;
+        self.bytes += more.bytes;
+    }
+}
+
+/// What nftables has missed of one address's bursts, on one CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Segments {
+    pub holder: Tag,
+    pub inbound: Traffic,
+    pub outbound: Traffic,
 }

@@ -8,6 +8,7 @@ mod binding;
 mod counters;
 mod flow;
 mod flow_table;
+pub mod headers;
 mod hints;
 #[cfg(not(target_arch = "bpf"))]
 mod mapped;
@@ -27,6 +28,8 @@ pub use wire::*;
 
 /// Names the directory that holds the pinned maps and links.
 pub const LAYOUT: &str = "v2";
+/// The same for the burst counter, which the nftables datapath has.
+pub const BURSTS_LAYOUT: &str = "bursts-v1";
 
 /// The most addresses that a node's maps can hold.
 pub const MAX_ADDRESSES: u32 = 65_535;
@@ -57,12 +60,16 @@ pub mod ct_mark {
 }
 
 /// The programs, by where they attach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, EnumString, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Program {
     UplinkIngress,
     BackendIngress,
     BackendEgress,
+    /// The burst counter's: at an uplink's ingress, a backend's egress and an uplink's egress.
+    BurstArrives,
+    BurstDelivered,
+    BurstLeaves,
 }
 
 /// The maps, by name.
@@ -84,6 +91,7 @@ pub enum Table {
     /// [`Tag`] to each CPU's [`Counters`].
     Counters,
     /// [`Tag`] to the outbound [`Traffic`] that nftables misses, since it counts an offloaded burst as one packet.
+    /// The burst counter has public [`Address`] to [`Segments`] under this name.
     Segments,
     /// The one [`Globals`].
     Globals,
@@ -104,4 +112,4 @@ macro_rules! map_data {
 }
 
 #[cfg(not(target_arch = "bpf"))]
-map_data!(Address, Backend, Binding, Counters, FlowKey, Rule, Tag, Traffic);
+map_data!(Address, Backend, Binding, Counters, FlowKey, Rule, Segments, Tag, Traffic);

@@ -19,7 +19,7 @@ use mooring_ebpf::Tag;
 use crate::{
     datapath::{
         Choice,
-        fastpath::{PinnedMaps, entries},
+        fastpath::{BurstMaps, PinnedMaps, entries},
         netfilter::{Socket, Tables},
     },
     host::{Lookup, Netlink, outsider},
@@ -54,6 +54,8 @@ pub(crate) async fn read() -> Result<Inspection> {
     let Choice { datapath, .. } = Choice::earlier(&tables)
         .context("no agent has run on this node since it booted or was cleaned up")?;
     let maps = (datapath == Datapath::Ebpf).then(PinnedMaps::open).transpose()?;
+    // Only a node on nftables has these, and only if its kernel lets it.
+    let bursts = BurstMaps::open().ok();
     let bindings = match &maps {
         Some(maps) => entries::bindings(&maps.read()?),
         None => tables.bindings(),
@@ -65,6 +67,9 @@ pub(crate) async fn read() -> Result<Inspection> {
         tables.add_counts(binding.address, &mut counters);
         if let Some(maps) = &maps {
             maps.add_counts(binding.tag, &mut counters);
+        }
+        if let Some(bursts) = &bursts {
+            bursts.add_counts(binding.address.into(), &mut counters);
         }
         let hop = host.ours.hop_to(binding.address);
         let mut way_out = None;

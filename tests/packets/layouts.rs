@@ -33,6 +33,12 @@ fn every_field_is_where_the_layout_v2_has_it() {
 }
 
 #[test]
+fn the_burst_counter_has_its_first_layout() {
+    assert_eq!(BURSTS_LAYOUT, "bursts-v1");
+    assert_layout!(Segments, 40, holder: 0, inbound: 8, outbound: 24);
+}
+
+#[test]
 fn a_flow_and_a_hint_are_where_the_layout_v2_puts_them() {
     each_family(|rig| {
         rig.give([Holding::whole(1)]);

@@ -1,4 +1,4 @@
-//! Builds the binaries and the eBPF object.
+//! Builds the binaries and the eBPF objects.
 
 use std::{
     env, fs,
@@ -29,8 +29,9 @@ pub(crate) fn everything() -> Result<()> {
 }
 
 pub(crate) fn binaries(sh: &Shell) -> Result<()> {
-    // The agent embeds it.
-    ebpf_cargo(sh, "build").args(["--bin", "mooring-ebpf"]).run()?;
+    // The agent embeds these.
+    ebpf_cargo(sh, "build").arg("--bins").run()?;
+    install("mooring-bursts", &paths::ebpf_object().with_file_name("mooring-bursts.o"))?;
     install("mooring-ebpf", &paths::ebpf_object())?;
     Ok(host_cargo(sh, "build").args(BINARIES.map(|name| format!("--bin={name}"))).run()?)
 }

@@ -1,19 +1,18 @@
 //! The fast path: a FIB lookup and a redirect, which skip the host's IP stack.
 
-use core::mem;
-
 use aya_ebpf::{
-    bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup, bpf_redir_neigh},
+    bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup},
     helpers,
     macros::map,
     maps::PerCpuArray,
 };
 use bytemuck::{Pod, Zeroable};
-use mooring_ebpf::{Address, Port, protocol};
+use mooring_ebpf::{Port, protocol};
 
 use crate::{
     cpu_cache::{self, Cached},
     maps::{self, Scratch},
+    next_hop::{FibKey, Mac, Neighbour, NextHop},
     packet::{Fragment, Packet},
     recent::RecentBinding,
     skb::Skb,
@@ -26,8 +25,6 @@ const FLOW_LABEL_BITS: u32 = 20;
 
 #[map]
 static RECENT_HOPS: PerCpuArray<Cached<6, NextHop>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
-
-type Mac = [u16; 3];
 
 /// `bpf_fib_lookup` without its unions. The kernel overwrites the parameters with the result.
 #[repr(C)]
@@ -47,65 +44,7 @@ struct FibLookup {
     destination_mac: Mac,
 }
 
-/// `bpf_redir_neigh` without its union.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Neighbour {
-    family: u32,
-    address: [u32; 4],
-}
-
 const _: () = assert!(size_of::<FibLookup>() == size_of::<bpf_fib_lookup>());
-const _: () = assert!(size_of::<Neighbour>() == size_of::<bpf_redir_neigh>());
-
-/// All that the kernel's choice of a route may depend on.
-#[repr(C, align(8))]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct FibKey {
-    source: Address,
-    destination: Address,
-    /// The interface that the packet counts as arriving on.
-    ingress: u32,
-    ports: [Port; 2],
-    protocol: u32,
-    traffic_class: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct NextHop {
-    neighbour: Neighbour,
-    interface: u32,
-    mtu: u32,
-    /// The start of the Ethernet header, if the neighbour is known.
-    macs: [Mac; 2],
-    has_macs: u16,
-    /// Whether a packet has gone this way since the FIB lookup.
-    is_used: u16,
-    is_uplink: u32,
-}
-
-impl NextHop {
-    /// What leaves by any other interface must pass the node's own FORWARD rules.
-    #[inline(always)]
-    pub(crate) fn is_uplink(&self) -> bool {
-        self.is_uplink != 0
-    }
-
-    /// Prepares the redirect to an Ethernet interface. It happens only if the program's verdict says so.
-    #[inline(always)]
-    pub(crate) fn redirect(&mut self, skb: &Skb) {
-        // The first packet goes by the neighbour layer, which keeps the kernel probing the next hop.
-        if mem::replace(&mut self.is_used, 1) & self.has_macs != 0 && skb.set_macs(self.macs) {
-            // SAFETY: the helper takes no pointer.
-            unsafe { helpers::bpf_redirect(self.interface, 0) };
-        } else {
-            let size = size_of::<Neighbour>() as i32;
-            // SAFETY: `Neighbour` has the kernel's layout, and its size goes with it.
-            unsafe { helpers::bpf_redirect_neigh(self.interface, (&raw mut self.neighbour).cast(), size, 0) };
-        }
-    }
-}
 
 /// The length that the next link must carry. `None` if only the stack can forward this packet.
 #[inline(always)]

@@ -10,9 +10,9 @@ mod fast_path;
 mod filter;
 mod flows;
 mod global_functions;
-mod headers;
 mod inbound;
 mod maps;
+mod next_hop;
 mod outbound;
 mod packet;
 mod recent;
@@ -68,12 +68,7 @@ enum Outcome {
 #[inline(always)]
 fn finish(skb: &Skb, packet: &Packet, binding: &Binding, outcome: Result<Outcome, Reason>) -> Verdict {
     let count = |path: fn(&mut Counters) -> &mut Traffic| {
-        maps::count(binding.tag, |counters| {
-            let total = path(counters);
-            let sent = packet.on_the_wire(skb);
-            total.packets += sent.packets;
-            total.bytes += sent.bytes;
-        });
+        maps::count(binding.tag, |counters| *path(counters) += packet.on_the_wire(skb));
     };
     match outcome {
         Ok(Outcome::Passed) => Verdict::Next,

@@ -12,7 +12,7 @@ use mooring_ebpf::{
 
 use crate::{
     cpu_cache::{self, Cached},
-    fast_path::FibKey,
+    next_hop::FibKey,
     packet::Packet,
 };
 

@@ -2,17 +2,15 @@
 
 use bytemuck::Pod;
 use mooring_ebpf::{
-    Address, Direction, FlowKey, Hints, Port, Reason, Style, Tag, TcpFlags, Traffic, protocol,
+    Address, Direction, FlowKey, Hints, Port, Reason, Style, Tag, TcpFlags, Traffic,
+    headers::{
+        ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Extension, ICMP_LEN, Ipv4, Ipv6, TCP_MIN_LEN, UDP_LEN,
+        icmp, icmpv6,
+    },
+    protocol,
 };
 
-use crate::{
-    checksum,
-    headers::{
-        ETHERTYPE_IPV4, ETHERTYPE_IPV6, Extension, ICMP_LEN, Ipv4, Ipv6, TCP_MIN_LEN, UDP_LEN, icmp, icmpv6,
-    },
-    skb::{ETHERNET_LEN, Skb},
-    words::write_words,
-};
+use crate::{checksum, skb::Skb, words::write_words};
 
 /// The longest chain of IPv6 extension headers that is followed.
 const MAX_EXTENSIONS: usize = 8;
@@ -146,10 +144,8 @@ impl Packet {
     #[inline(always)]
     pub(crate) fn on_the_wire(&self, skb: &Skb) -> Traffic {
         let len = self.end - self.at;
-        let headers = self.headers_len();
-        // `gso_segs` is not yet set in a burst from a guest.
-        let repeats = len.saturating_sub(headers + 1).checked_div(skb.segment_size()).unwrap_or(0);
-        Traffic { packets: (1 + repeats).into(), bytes: (len + repeats * headers).into() }
+        let later = Traffic::of_later_headers(len, self.headers_len(), skb.segment_size());
+        Traffic { packets: 1 + later.packets, bytes: u64::from(len) + later.bytes }
     }
 
     #[inline(never)]
@@ -187,9 +183,8 @@ impl Packet {
     #[inline(always)]
     fn read_ipv4(&mut self, skb: &Skb) -> Result<(), Reason> {
         let ip: Ipv4 = skb.load(self.at)?;
-        let header_len = u32::from(ip.version_and_len & 0xf) * 4;
         self.set_addresses(Address::v4(ip.source), Address::v4(ip.destination));
-        self.transport_at = self.at + header_len;
+        self.transport_at = self.at + ip.header_len();
         self.end = self.at + u32::from(u16::from_be(ip.total_len));
         self.has_options = ip.version_and_len != Ipv4::NO_OPTIONS;
         self.hop_limit = ip.ttl;

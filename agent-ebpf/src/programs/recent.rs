@@ -6,8 +6,8 @@ use mooring_ebpf::{Address, Arrays, Backend, Binding, Port, Subject, Tag};
 
 use crate::{
     cpu_cache::{self, Cached},
-    fast_path::NextHop,
     maps::{self, FlowTable},
+    next_hop::NextHop,
 };
 
 /// A binding, as packets that arrive on one interface use it.

@@ -3,11 +3,14 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
-use mooring_ebpf::{Address, Port, Reason, protocol};
+use mooring_ebpf::{
+    Address, Port, Reason,
+    headers::{ICMP_LEN, Ipv4, Ipv6, offset},
+    protocol,
+};
 
 use crate::{
     checksum::{self, Delta},
-    headers::{ICMP_LEN, Ipv4, Ipv6, offset},
     packet::{Fragment, Kind, Packet, Side},
     skb::Skb,
 };

@@ -11,12 +11,9 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use bytemuck::Pod;
-use mooring_ebpf::Reason;
+use mooring_ebpf::{Reason, headers::ETHERNET_LEN};
 
 use crate::checksum::Delta;
-
-/// Where the IP header starts.
-pub(crate) const ETHERNET_LEN: u32 = 14;
 
 pub(crate) struct Skb(TcContext);
 

@@ -5,21 +5,21 @@ use std::{borrow::Cow, collections::BTreeSet, mem, net::IpAddr, sync::Arc};
 use ahash::AHashSet;
 use anyhow::{Error, Result};
 use itertools::Itertools;
-use mooring_api::nat::Datapath;
+use mooring_api::{Family, nat::Datapath};
 use tracing::debug;
 
 use super::{
     audit::Audit,
     backend::{self, Backend},
     delta::{Changes, Delta, unmatched},
-    fastpath::{Entry, Hook, entries},
+    fastpath::{Entry, Hook, Object, entries},
     kernel::{Kernel, Reading, Write},
     netfilter::{Element, Ruleset, Survey, elements},
     routing::Phase,
 };
 use crate::{
     host::{Host, POD_TABLE},
-    plan::{self, Binding, Bindings, Plan},
+    plan::{Binding, Bindings, Plan, select},
     state_dir,
 };
 
@@ -145,9 +145,10 @@ impl<K: Kernel> Dataplane<K> {
         let encode = |all: &[Backend]| all.iter().flat_map(|it| elements::of_backend(it, datapath)).collect();
         self.elements.replace(elements::shared(&earlier), elements::shared(plan));
         self.elements.replace(encode(&old), encode(&new));
-        if datapath == Datapath::Ebpf {
-            let encode = |all: &[Backend]| all.iter().flat_map(entries::of_backend).collect();
-            self.entries.replace(entries::shared(&earlier), entries::shared(plan));
+        if let Some(object) = self.kernel.object() {
+            let encode =
+                |all: &[Backend]| all.iter().flat_map(|it| entries::of_backend(object, it)).collect();
+            self.entries.replace(entries::shared(object, &earlier), entries::shared(object, plan));
             self.entries.replace(encode(&old), encode(&new));
         }
         for Binding { address, backend, egress, suspended, filter, .. } in
@@ -168,8 +169,8 @@ impl<K: Kernel> Dataplane<K> {
         }
         self.install_rules(plan).await?;
         self.retire(plan)?;
-        if self.datapath == Datapath::Ebpf {
-            self.apply_fast_path(plan, host, errors)?;
+        if let Some(object) = self.kernel.object() {
+            self.apply_ebpf(object, plan, host, errors)?;
         }
         self.apply_elements(plan)?;
         self.held = plan.bindings.clone();
@@ -190,9 +191,18 @@ impl<K: Kernel> Dataplane<K> {
 
     async fn install_rules(&mut self, plan: &Plan) -> Result<()> {
         let guards_bridges = plan.backends.values().any(|it| it.is_bridged && it.is_guarded);
-        let ruleset =
-            Ruleset { datapath: self.datapath, routes_by_source: plan.routes_by_source, guards_bridges };
-        let (script, tables) = (plan::tag(ruleset.batches().concat()).0, &self.actual.tables);
+        // An address that is being withdrawn needs its chains to the end.
+        let is_idle = |family| {
+            !plan.families.contains(&family) && !self.in_netfilter.keys().any(|&it| Family::of(it) == family)
+        };
+        let idle = Family::ALL.map(|family| is_idle(family).then_some(family));
+        let ruleset = Ruleset {
+            datapath: self.datapath,
+            routes_by_source: plan.routes_by_source,
+            guards_bridges,
+            idle,
+        };
+        let (script, tables) = (ruleset.digest(), &self.actual.tables);
         if tables.is_garbled {
             self.write(Write::RemoveTables, plan)?;
         } else if tables.are_present && self.installed == Some((script, tables.rules_digest)) {
@@ -230,8 +240,14 @@ impl<K: Kernel> Dataplane<K> {
         self.write(Write::EndFlows(&ending), plan)
     }
 
-    fn apply_fast_path(&mut self, plan: &Plan, host: &Host, errors: &mut Vec<Error>) -> Result<()> {
-        let hooks = Hook::of_plan(plan, host);
+    fn apply_ebpf(
+        &mut self,
+        object: Object,
+        plan: &Plan,
+        host: &Host,
+        errors: &mut Vec<Error>,
+    ) -> Result<()> {
+        let hooks = Hook::of_plan(object, plan, host);
         for hook in &hooks - &self.actual.hooks {
             // One interface's failure must not hold up the workloads behind others.
             match self.write(Write::Attach(hook, host), plan) {
@@ -278,8 +294,4 @@ impl<K: Kernel> Dataplane<K> {
         self.generation += 1;
         self.kernel.write(write, plan)
     }
-}
-
-fn select(bindings: &Bindings, is_wanted: impl Fn(&Binding) -> bool) -> Bindings {
-    bindings.values().filter(|it| is_wanted(it)).map(|it| (it.address, it.clone())).collect()
 }

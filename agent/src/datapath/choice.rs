@@ -57,6 +57,10 @@ impl Choice {
     }
 }
 
+pub(super) fn has_tcx(kernel: KernelVersion) -> bool {
+    kernel >= KernelVersion::new(6, 6, 0)
+}
+
 /// `auto` keeps an earlier choice, which the node's open flows depend on.
 pub(super) fn choose(preference: Preference, earlier: Option<&Choice>, kernel: KernelVersion) -> Choice {
     let choice = |datapath, reason: &str| Choice { datapath, reason: reason.into() };
@@ -64,7 +68,7 @@ pub(super) fn choose(preference: Preference, earlier: Option<&Choice>, kernel: K
         (Preference::Ebpf, _) => choice(Datapath::Ebpf, "the chart asks for it"),
         (Preference::Nftables, _) => choice(Datapath::Nftables, "the chart asks for it"),
         (Preference::Auto, Some(earlier)) => earlier.clone(),
-        _ if kernel < KernelVersion::new(6, 6, 0) => {
+        _ if !has_tcx(kernel) => {
             choice(Datapath::Nftables, &format!("kernel {kernel} has no TCX, which came in 6.6"))
         }
         _ => choice(Datapath::Ebpf, "the kernel has TCX, and the fast path skips no network policy"),

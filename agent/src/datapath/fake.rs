@@ -12,6 +12,7 @@ use mooring_api::Family;
 
 use super::{
     delta::Changes,
+    fastpath::Object,
     kernel::{Kernel, Reading, Write},
     routing::Phase,
 };
@@ -24,6 +25,7 @@ use crate::{
 pub(crate) struct Fake {
     pub(crate) host: Host,
     pub(crate) state: Reading,
+    pub(crate) object: Option<Object>,
     /// The name of each write, with how many items it changed.
     pub(crate) log: Vec<(&'static str, usize)>,
     /// The name of the writes that fail.
@@ -56,6 +58,10 @@ impl Kernel for Fake {
         self.host.forwarding.clone()
     }
 
+    fn object(&self) -> Option<Object> {
+        self.object
+    }
+
     /// The reading is of now, and arrives later.
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>> {
         let reading = self.state.clone();
@@ -85,7 +91,7 @@ impl Kernel for Fake {
             Write::Attach(hook, _) => ensure!(state.hooks.insert(hook), "attached already"),
             Write::Detach(hook) => ensure!(state.hooks.remove(&hook), "not attached"),
             Write::Entries(changes) => items = change(&mut state.entries, changes)?,
-            Write::RemoveFastPath(_) => (state.entries, state.hooks) = Default::default(),
+            Write::RemoveFastPath(_) => (state.entries, state.hooks, self.object) = Default::default(),
             Write::EndFlows(_) | Write::SpareFlows(_) | Write::AdoptFlows(_) => {}
         }
         self.log.push((name, items));

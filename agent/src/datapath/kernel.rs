@@ -12,7 +12,7 @@ use mooring_api::Family;
 
 use super::{
     delta::Changes,
-    fastpath::{Entry, Hook},
+    fastpath::{Entry, Hook, Object},
     netfilter::{Element, Ruleset, Survey, Tables},
     routing::Phase,
 };
@@ -41,7 +41,7 @@ pub(crate) enum Write<'a> {
     Attach(Hook, &'a Host),
     Detach(Hook),
     Entries(&'a Changes<Entry>),
-    /// Takes the eBPF programs off the node. The flows of these bindings go to conntrack with the next `AdoptFlows`.
+    /// Takes the fast path off the node. The flows of these bindings go to conntrack with the next `AdoptFlows`.
     RemoveFastPath(&'a Arc<Bindings>),
     /// Ends every flow through these addresses. None is taken in for them afterwards.
     EndFlows(&'a BTreeSet<IpAddr>),
@@ -57,6 +57,8 @@ pub(crate) trait Kernel {
     async fn read_sandboxes(&self, host: &Host) -> Result<Sandboxes>;
     /// The families that the node forwards. No event tells of a change.
     fn forwarding(&self) -> BTreeSet<Family>;
+    /// Which eBPF programs the node has.
+    fn object(&self) -> Option<Object>;
     /// Starts a reading, which goes on beside whatever the caller does next.
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>>;
     /// Which of these interfaces has another program's tc hook where the fast path would take its packets.

@@ -17,7 +17,7 @@ use tracing::warn;
 
 use super::{
     choice::{self, Choice, Preference},
-    fastpath::{self, Hook, PinnedMaps, Programs},
+    fastpath::{self, BurstCounter, BurstMaps, Hook, Loaded, Object, PinnedMaps, Programs},
     flows::{Flows, MAX_LISTED},
     kernel::{Kernel, Reading, Write},
     netfilter::{self, Monitor, Socket, Survey, Tables, survey},
@@ -35,10 +35,41 @@ pub(crate) struct Linux {
     pub(crate) monitor: Arc<Monitor>,
     has_bridge_rules: OnceCell<bool>,
     flows: Flows,
-    /// Present on the eBPF datapath.
-    programs: Option<Programs>,
+    ebpf: Ebpf,
     /// The flows of the eBPF datapath, from its removal until conntrack has them.
     orphans: Vec<Flow>,
+}
+
+enum Ebpf {
+    FastPath(Box<Programs>),
+    Bursts(Box<BurstCounter>),
+    None,
+}
+
+impl Ebpf {
+    /// Translation needs none of it, so a node that cannot have the counter goes without.
+    fn beside_nftables() -> Result<Self> {
+        let counter = choice::has_tcx(KernelVersion::current()?).then(BurstCounter::load).transpose();
+        let counter =
+            counter.inspect_err(|error| warn!("an offloaded burst will count as one packet: {error:#}"));
+        Ok(counter.ok().flatten().map(Box::new).map_or(Self::None, Self::Bursts))
+    }
+
+    fn loaded(&mut self) -> Option<&mut Loaded> {
+        match self {
+            Self::FastPath(programs) => Some(&mut programs.loaded),
+            Self::Bursts(counter) => Some(&mut counter.loaded),
+            Self::None => None,
+        }
+    }
+
+    fn object(&self) -> Option<Object> {
+        match self {
+            Self::FastPath(_) => Some(Object::FastPath),
+            Self::Bursts(_) => Some(Object::Bursts),
+            Self::None => None,
+        }
+    }
 }
 
 impl Linux {
@@ -64,10 +95,9 @@ impl Linux {
                 Err(error) => return Err(error),
             }
         }
+        let ebpf = programs.map(Box::new).map(Ebpf::FastPath).map_or_else(Ebpf::beside_nftables, Ok)?;
         // Only now, so that programs which fail to load leave the old datapath working.
-        if programs.is_none() {
-            fastpath::remove()?;
-        }
+        fastpath::remove_all_but(ebpf.object())?;
         if earlier.is_some_and(|earlier| earlier.datapath != choice.datapath) {
             netfilter::remove_with_flows()?;
         }
@@ -81,7 +111,7 @@ impl Linux {
                 monitor,
                 has_bridge_rules: OnceCell::new(),
                 flows,
-                programs,
+                ebpf,
                 orphans: Vec::new(),
             },
             choice,
@@ -89,7 +119,7 @@ impl Linux {
     }
 
     fn datapath(&self) -> Datapath {
-        if self.programs.is_some() { Datapath::Ebpf } else { Datapath::Nftables }
+        if matches!(self.ebpf, Ebpf::FastPath(_)) { Datapath::Ebpf } else { Datapath::Nftables }
     }
 }
 
@@ -110,26 +140,31 @@ impl Kernel for Linux {
         self.router.sysctls.forwarding()
     }
 
+    fn object(&self) -> Option<Object> {
+        self.ebpf.object()
+    }
+
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>> {
-        let hooks = self.programs.as_mut().map(Programs::adopt_pins).transpose();
+        let (object, hooks) = (self.object(), self.ebpf.loaded().map(Loaded::adopt_pins).transpose());
         let reading = spawn_blocking(move || {
             let socket = Socket::open()?;
-            let mut reading = Reading {
+            Ok(Reading {
                 tables: Tables::read(&socket)?,
                 survey: Survey::take(&socket)?,
-                ..Reading::default()
-            };
-            if let Some(hooks) = hooks? {
-                reading.entries = PinnedMaps::open()?.read()?;
-                reading.hooks = hooks;
-            }
-            Ok(reading)
+                hooks: hooks?.unwrap_or_default(),
+                entries: match object {
+                    Some(Object::FastPath) => PinnedMaps::open()?.read()?,
+                    Some(Object::Bursts) => BurstMaps::open()?.read()?,
+                    None => BTreeSet::new(),
+                },
+            })
         });
         within(KERNEL, reading).map(Result::flatten).boxed()
     }
 
     async fn find_shared_ingress(&self, interfaces: &BTreeSet<Index>) -> Result<Option<Index>> {
-        if interfaces.is_empty() || self.programs.as_ref().is_some_and(Programs::has_just_detached) {
+        if interfaces.is_empty() || matches!(&self.ebpf, Ebpf::FastPath(it) if it.loaded.has_just_detached())
+        {
             return Ok(None);
         }
         let with_qdisc = self.router.netlink.with_ingress_qdisc().await?;
@@ -146,7 +181,7 @@ impl Kernel for Linux {
     }
 
     fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
-        match (write, &mut self.programs) {
+        match (write, &mut self.ebpf) {
             (Write::Rules(ruleset), _) => netfilter::install(&self.nftables, ruleset),
             (Write::RemoveTables, _) => netfilter::remove(&self.nftables),
             (Write::Elements(changes, stale_counts), _) => {
@@ -154,21 +189,25 @@ impl Kernel for Linux {
                 self.monitor.around(changes.add.len() + changes.remove.len(), apply)
             }
             (Write::RemoveCozyProxy, _) => survey::remove_cozy_proxy(&self.nftables),
-            (Write::Attach(hook, host), Some(programs)) => programs.attach(hook, host),
-            (Write::Detach(hook), Some(programs)) => programs.detach(hook),
-            (Write::Entries(changes), Some(programs)) => programs.maps.apply(changes),
-            (Write::Attach(..) | Write::Detach(_) | Write::Entries(_), None) => Ok(()),
+            (Write::Attach(hook, host), ebpf) => ebpf.loaded().map_or(Ok(()), |it| it.attach(hook, host)),
+            (Write::Detach(hook), ebpf) => ebpf.loaded().map_or(Ok(()), |it| it.detach(hook)),
+            (Write::Entries(changes), Ebpf::FastPath(programs)) => programs.maps.apply(changes),
+            (Write::Entries(changes), Ebpf::Bursts(counter)) => counter.maps.apply(changes),
+            (Write::Entries(_), Ebpf::None) => Ok(()),
             (Write::RemoveFastPath(held), _) => {
+                let next = Ebpf::beside_nftables()?;
                 self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges);
                 self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED)?;
                 self.flows.serve(Datapath::Nftables, held.clone(), &plan.ranges);
-                fastpath::remove()?;
-                self.programs = None;
+                fastpath::remove_all_but(next.object())?;
+                self.ebpf = next;
                 Ok(())
             }
-            (Write::EndFlows(addresses), programs) => {
+            (Write::EndFlows(addresses), ebpf) => {
                 self.flows.end(addresses, plan)?;
-                programs.iter().for_each(|programs| programs.sweeper.sweep_soon());
+                if let Ebpf::FastPath(programs) = ebpf {
+                    programs.sweeper.sweep_soon();
+                }
                 Ok(())
             }
             (Write::SpareFlows(newcomers), _) => self.flows.spare(newcomers, plan),

@@ -65,6 +65,10 @@ impl Binding {
     }
 }
 
+pub(crate) fn select(bindings: &Bindings, is_wanted: impl Fn(&Binding) -> bool) -> Bindings {
+    bindings.values().filter(|it| is_wanted(it)).map(|it| (it.address, it.clone())).collect()
+}
+
 pub(crate) fn workload_tag(Workload { namespace, uid, .. }: &Workload) -> Tag {
     tag(format!("{namespace}/{uid}"))
 }

@@ -22,11 +22,12 @@ use std::{
 };
 
 use ahash::{AHashMap, AHashSet};
-pub(crate) use binding::{Binding, Bindings, tag, workload_tag};
+pub(crate) use binding::{Binding, Bindings, select, tag, workload_tag};
 pub(crate) use candidate::Cache;
 use candidate::{Candidate, Translation};
 pub(crate) use dad::Dad;
 use dad::Verdict;
+use ipnet::IpNet;
 use itertools::Itertools;
 use mooring_api::{
     Family,
@@ -74,6 +75,8 @@ pub(crate) struct Plan {
     /// The next hops of the default routes.
     pub(crate) gateways: BTreeSet<IpAddr>,
     pub(crate) ranges: Ranges,
+    /// Those in which the cluster has a public address or range. The packets of another are left alone.
+    pub(crate) families: BTreeSet<Family>,
     pub(crate) routing: Routing,
     /// Whether a routing rule selects one of the addresses as a source.
     pub(crate) routes_by_source: bool,
@@ -131,6 +134,9 @@ pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
     plan.ethernet_uplinks =
         plan.uplinks.iter().copied().filter(|&index| inputs.host.is_ethernet(index)).collect();
     plan.ranges = Ranges::new(&inputs.desired.node.config, inputs.host, plan.bindings.keys().copied());
+    let served = inputs.desired.node.config.served_ranges.iter().map(IpNet::addr);
+    plan.families = plan.addresses().chain(served).map(Family::of).dedup().collect();
+    routing::remove_idle_host_rules(&mut plan);
     let over_share = plan.bindings.values().filter(|it| inputs.over_share.contains(&it.workload));
     plan.over_share = over_share.flat_map(|it| [it.address, it.backend]).collect();
     let ruled = || inputs.host.ruled_sources.iter().chain(inputs.uplinks.iter().map(|uplink| &uplink.cidr));

@@ -29,6 +29,14 @@ pub(super) fn add_host_rules(routing: &mut Routing, host: &Host) {
     }
 }
 
+/// Any rule slows every route lookup of its family.
+pub(super) fn remove_idle_host_rules(plan: &mut Plan) {
+    plan.routing.rules.retain(|rule| {
+        ![HOST_TABLE, POD_TABLE].contains(&rule.table)
+            || plan.families.contains(&Family::of(rule.source.addr()))
+    });
+}
+
 /// Routes each address by its pod's veth as well. Only the node's own packets and the nftables rules' `fib`
 /// lookups see that table, and the first are routed again once they are translated.
 pub(super) fn add_pod_routes(plan: &mut Plan, host: &Host) {

@@ -7,7 +7,7 @@ use proptest::{collection::vec, option, prelude::*};
 
 use super::*;
 use crate::{
-    datapath::fake::Fake,
+    datapath::{fake::Fake, fastpath::Object},
     plan::fixtures::{self, Node, OVN0, ip, map},
 };
 
@@ -28,7 +28,8 @@ fn agent_on(kernel: Fake, datapath: Datapath) -> Reconciler<Fake> {
 }
 
 fn agent(datapath: Datapath) -> Reconciler<Fake> {
-    agent_on(Fake { host: Node::new().host, ..Fake::default() }, datapath)
+    let object = (datapath == Datapath::Ebpf).then_some(Object::FastPath);
+    agent_on(Fake { host: Node::new().host, object, ..Fake::default() }, datapath)
 }
 
 fn desired(maps: &[NATMap]) -> Desired {
@@ -164,6 +165,7 @@ proptest! {
     fn after_any_changes_a_new_agent_finds_nothing_to_write(changes in vec(any_change(), 1..8), uses_ebpf: bool) {
         let datapath = if uses_ebpf { Datapath::Ebpf } else { Datapath::Nftables };
         let (mut agent, mut maps) = (agent(datapath), [const { None }; 4]);
+        agent.dataplane.kernel.object.get_or_insert(Object::Bursts);
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         for (slot, change) in changes {
             maps[slot] = change.map(|(backend, first, second, egress, filter)| {

@@ -133,7 +133,7 @@ async fn auto_heeds_a_later_policy_and_keeps_open_flows(stage: &Stage<'_>) -> Re
     has_chosen(stage).await?;
     blocks(&outsider, Transport::Tcp, (primary, UNLISTED), &vm).await?;
     all_live(&mut open).await?;
-    ensure_eq!(stage.node.sh("ls /sys/fs/bpf | grep mooring || true")?, "");
+    ensure_eq!(stage.node.sh("ls /sys/fs/bpf/mooring")?.trim(), mooring_ebpf::BURSTS_LAYOUT);
     Ok(())
 }
 

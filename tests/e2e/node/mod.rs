@@ -2,6 +2,7 @@
 
 mod choice;
 mod floods;
+mod idle_family;
 mod limits;
 mod neighbours;
 mod repairs;
@@ -95,6 +96,7 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     let mut trials = [
         one_node().once(&restarts::cases()),
         one_node().once(&floods::cases()),
+        one_node().once(&idle_family::cases()),
         shared.for_each_family(&each_family),
         shared.once(&once),
         own_nodes(choices.len(), "datapath=auto").once(&choices),
@@ -106,7 +108,8 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         trials.extend(venue.for_each_family(&restarts::cases_on_veths()));
     }
     if datapath == Datapath::Nftables {
-        trials.extend(one_node().once(&floods::cases_in_conntrack()));
+        let two_nodes = Venue::new(Seating::OwnNode, datapath, Cni::Gateway, |lab| lab.nodes(2));
+        trials.extend(two_nodes.for_each_family(&floods::cases_in_conntrack()));
         let cases = choice::cases_on_veths();
         let on_veths = Venue::new(Seating::OwnNode, datapath, Cni::Veth, |lab| {
             lab.nodes(cases.len() as u8).set("datapath=auto")

@@ -20,7 +20,7 @@ pub(crate) enum Talk {
     Portless,
 }
 
-/// Has `vm` open `count` flows from `address`, which the outside answers and the VM then confirms.
+/// Has `vm` open `count` flows from `address`, each of two exchanges with the outside.
 pub(crate) fn flood(stage: &Stage<'_>, vm: &End, address: IpAddr, talk: Talk, count: u32) -> Result<()> {
     let client = stage.lab.client();
     let (inside, outside) = (vm.wire()?, client.unbound(stage.family).wire()?);
@@ -36,23 +36,21 @@ pub(crate) fn flood(stage: &Stage<'_>, vm: &End, address: IpAddr, talk: Talk, co
         let peer = CROWD.host(0x8000 + number % 0x8000).of(stage.family);
         let (here, there, public) =
             ((vm.ip, SILENT), (peer, SILENT + (number / 0x8000) as u16), (address, SILENT));
-        let [open, answer, confirm] = match talk {
-            Talk::Tcp => [(here, there, SYN), (there, public, SYN | ACK), (here, there, ACK)]
-                .map(|(from, to, flags)| Packet::tcp(from, to, flags)),
-            Talk::Udp => {
-                [(here, there), (there, public), (here, there)].map(|(from, to)| Packet::udp(from, to, b"x"))
-            }
-            Talk::Echo => [(vm.ip, peer, false), (peer, address, true), (vm.ip, peer, false)]
-                .map(|(from, to, is_answer)| Packet::echo(from, to, 1, is_answer)),
-            Talk::Portless => [(vm.ip, peer), (peer, address), (vm.ip, peer)]
-                .map(|(from, to)| Packet::new(from, to, ESP, &[7; 16])),
-        };
-        inside.send(&open)?;
-        outside.send(&answer)?;
-        inside.send(&confirm)?;
+        for flags in [[SYN, SYN | ACK], [ACK, ACK]] {
+            let [question, answer] = match talk {
+                Talk::Tcp => [Packet::tcp(here, there, flags[0]), Packet::tcp(there, public, flags[1])],
+                Talk::Udp => [Packet::udp(here, there, b"x"), Packet::udp(there, public, b"x")],
+                Talk::Echo => [Packet::echo(vm.ip, peer, 1, false), Packet::echo(peer, address, 1, true)],
+                Talk::Portless => {
+                    [(vm.ip, peer), (peer, address)].map(|(from, to)| Packet::new(from, to, ESP, &[7; 16]))
+                }
+            };
+            inside.send(&question)?;
+            outside.send(&answer)?;
+        }
     }
     let answered = sinks[1].count()?;
-    ensure!(answered > 1000, "only {answered} flows of {talk:?} were answered, which is no flood");
+    ensure!(answered > 2000, "only {answered} packets of {talk:?} were answered, which is no flood");
     sinks.into_iter().try_for_each(|sink| sink.remove())
 }
 

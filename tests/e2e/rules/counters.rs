@@ -5,9 +5,9 @@ use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 
 use crate::prelude::*;
 
-/// nftables counts an offloaded burst as one packet, and Open vSwitch's userspace datapath takes none.
+/// Open vSwitch's userspace datapath takes no offloaded burst.
 pub(super) fn cases_with_offloads() -> Vec<Case> {
-    cases![bursts_count_as_the_segments_on_the_wire]
+    cases![bursts_count_as_the_segments_on_the_wire, a_burst_counts_only_for_the_address_that_lets_it_in]
 }
 
 pub(super) fn cases() -> Vec<Case> {
@@ -80,6 +80,27 @@ async fn bursts_count_as_the_segments_on_the_wire(stage: &Stage<'_>) -> Result<(
     .await?;
     ensure!(outbound.count()? > 300_000 / 1500, "the bursts were not cut into segments");
     outbound.remove()
+}
+
+async fn a_burst_counts_only_for_the_address_that_lets_it_in(stage: &Stage<'_>) -> Result<()> {
+    let ((vm, [shut, open]), outsider) = (stage.vm([closed().primary(), whole()]).await?, stage.outsider()?);
+    let inbound = vm.host.tally("eth0", &format!("{} saddr {}", stage.nft_family(), outsider.ip))?;
+    let (_listener, socket) =
+        (vm.host.udp((vm.ip, 5000).into())?, outsider.host.udp((outsider.ip, 5000).into())?);
+    setsockopt(&socket, UdpGsoSegment, &1000)?;
+    for to in [shut, open, open, shut] {
+        socket.send_to(&[0; 9500], (to, 5000)).await?;
+    }
+    eventually("the open address counts what arrived", async || {
+        ensure_eq!(
+            (inbound.count()?, external(stage.mapping(open)?.counters.inbound)),
+            (20, inbound.traffic()?)
+        );
+        Ok(())
+    })
+    .await?;
+    ensure_eq!(external(stage.mapping(shut)?.counters.inbound), Traffic::default());
+    Ok(())
 }
 
 /// On eBPF that is the fast path, and no packet crosses the stack. nftables has only the stack.

@@ -60,8 +60,7 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         let venue = Venue::new(Seating::SharedNodes, datapath, cni, |lab| lab.nodes(2).with_kube_proxy());
         venue.for_each_family(&[cases, &pod_networks::cases(cni)].concat())
     };
-    let with_offloads = if datapath == Datapath::Ebpf { counters::cases_with_offloads() } else { Vec::new() };
-    let mut trials = on(Cni::Gateway, &[&all[..], &with_offloads].concat());
+    let mut trials = on(Cni::Gateway, &[&all[..], &counters::cases_with_offloads()].concat());
     trials.extend(on(Cni::Ovn, if wants_all_of_ovn() { &all } else { &few }));
     trials.extend(on(Cni::Veth, &everywhere));
     trials.extend(on(Cni::Bridge, &everywhere));

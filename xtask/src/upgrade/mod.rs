@@ -12,7 +12,7 @@ use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs}
 use itertools::iproduct;
 use lab::{Lab, NAMESPACE, Part, eventually, paths};
 use mooring_api::nat::Datapath;
-use mooring_ebpf::LAYOUT;
+use mooring_ebpf::{BURSTS_LAYOUT, LAYOUT};
 
 use self::{objects::Snapshot, tenants::Tenants, traffic::Connections};
 use crate::{build, setup};
@@ -99,11 +99,13 @@ fn attached_programs(lab: &Lab) -> Result<BTreeSet<u32>> {
 async fn nothing_old_is_left(lab: &Lab, datapath: Datapath, old_programs: &BTreeSet<u32>) -> Result<()> {
     for node in lab.nodes() {
         let layouts = node.sh("[ ! -e /sys/fs/bpf/mooring ] || ls /sys/fs/bpf/mooring")?;
-        let wanted = if datapath == Datapath::Ebpf { LAYOUT } else { "" };
+        let wanted = if datapath == Datapath::Ebpf { LAYOUT } else { BURSTS_LAYOUT };
         ensure!(layouts.trim() == wanted, "{} has pins under {layouts:?}", node.name());
     }
     let attached = attached_programs(lab)?;
-    ensure!(attached.len() == old_programs.len(), "the hooks have the programs {attached:?}");
+    // The burst counter has two of these hooks.
+    let each = if datapath == Datapath::Ebpf { 3 } else { 2 };
+    ensure!(attached.len() == each * lab.nodes().len(), "the hooks have the programs {attached:?}");
     eventually("the kernel has freed the old programs", async || {
         let left =
             loaded_programs().flatten().map(|it| it.id()).filter(|id| old_programs.contains(id)).count();

@@ -14,6 +14,7 @@ use mooring_api::{
 };
 use mooring_ebpf::{self as layout, Address, Port, Rule, Slot, Subject, Tag};
 
+use super::Object;
 use crate::{
     datapath::{backend::Backend, delta::Changes},
     host::Index,
@@ -35,6 +36,8 @@ pub(crate) enum Entry {
     /// This and the next have [`OWN_SLOT`], which stands for whichever slot their workload's share has.
     Binding(Address, layout::Binding),
     Backend(Address, layout::Backend),
+    /// The burst counter's entry for an address and its holder. Its only other kind is `Hairpin`.
+    Segments(Address, Tag),
 }
 
 pub(super) const OWN_SLOT: Slot = Slot(0);
@@ -62,14 +65,22 @@ impl Entry {
 }
 
 /// What belongs to no backend.
-pub(in crate::datapath) fn shared(plan: &Plan) -> Vec<Entry> {
+pub(in crate::datapath) fn shared(object: Object, plan: &Plan) -> Vec<Entry> {
     let hairpin =
         plan.ranges.hairpin.iter().map(address_prefix).map(|(bits, address)| Entry::Hairpin(address, bits));
-    hairpin.chain(plan.ethernet_uplinks.iter().copied().map(Entry::Uplink)).collect()
+    let uplinks = plan.ethernet_uplinks.iter().filter(|_| object == Object::FastPath);
+    hairpin.chain(uplinks.copied().map(Entry::Uplink)).collect()
 }
 
-pub(in crate::datapath) fn of_backend(backend: &Backend) -> Vec<Entry> {
-    backend.bindings.iter().flat_map(|binding| of_binding(binding, backend)).collect()
+pub(in crate::datapath) fn of_backend(object: Object, backend: &Backend) -> Vec<Entry> {
+    let bindings = backend.bindings.iter();
+    match object {
+        Object::FastPath => bindings.flat_map(|binding| of_binding(binding, backend)).collect(),
+        // nftables holds only a tag's mark.
+        Object::Bursts => {
+            bindings.map(|it| Entry::Segments(it.address.into(), Tag(it.tag.mark().into()))).collect()
+        }
+    }
 }
 
 /// Every entry that one of a backend's addresses needs.
@@ -219,7 +230,7 @@ mod tests {
         #[test]
         fn a_binding_reads_back_as_it_was_written(binding in fixtures::any_binding()) {
             let access = Access { interface: Some(7), pod: None, is_bridged: false, is_guarded: false };
-            let entries = of_backend(&Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
+            let entries = of_backend(Object::FastPath, &Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
             prop_assert_eq!(bindings(&entries), [(binding.address, binding)].into());
         }
     }

@@ -11,7 +11,7 @@ use mooring_ebpf::{
 };
 use nix::time::ClockId;
 
-use super::maps_directory;
+use super::Object;
 use crate::{
     datapath::netfilter::conntrack::Tuple,
     plan::{Binding, Bindings},
@@ -28,7 +28,8 @@ pub(crate) struct FlowTable {
 
 impl FlowTable {
     pub(crate) fn open() -> Result<Self> {
-        let arrays = Mapped::open(&maps_directory()).context("cannot open the flow table")?;
+        let arrays =
+            Mapped::open(&Object::FastPath.maps_directory()).context("cannot open the flow table")?;
         let slots = arrays.shares().map(|(slot, share)| (share.workload.get(), slot));
         let slots = slots.filter(|&(workload, _)| workload != Tag::FOREIGN).collect();
         Ok(Self { arrays, slots, next_slot: Slot(0) })

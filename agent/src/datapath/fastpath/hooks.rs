@@ -8,16 +8,19 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::programs::{
-    LinkOrder, SchedClassifier, TcAttachType,
-    links::{FdLink, PinnedLink},
-    tc::TcAttachOptions,
+use aya::{
+    Ebpf,
+    programs::{
+        LinkOrder, SchedClassifier, TcAttachType,
+        links::{FdLink, PinnedLink},
+        tc::TcAttachOptions,
+    },
 };
 use mooring_ebpf::Program;
 use nix::{errno::Errno, libc};
 use tracing::info;
 
-use super::{Programs, links_directory};
+use super::Object;
 use crate::{
     host::{Host, Index},
     plan::Plan,
@@ -31,11 +34,21 @@ pub(crate) struct Hook {
 
 impl Hook {
     /// A node with no address has no hook, and so costs nothing.
-    pub(crate) fn of_plan(plan: &Plan, host: &Host) -> BTreeSet<Self> {
+    pub(crate) fn of_plan(object: Object, plan: &Plan, host: &Host) -> BTreeSet<Self> {
         let interfaces = plan.backend_interfaces();
-        let uplinks = plan.ethernet_uplinks.iter().filter(|_| !interfaces.is_empty());
-        let uplinks = uplinks.map(|&interface| Self { program: Program::UplinkIngress, interface });
-        interfaces.iter().flat_map(|&index| Self::of_backend_interface(index, host)).chain(uplinks).collect()
+        let at = |program| move |&interface| Self { program, interface };
+        let uplinks =
+            |program| plan.ethernet_uplinks.iter().filter(|_| !interfaces.is_empty()).map(at(program));
+        match object {
+            Object::FastPath => {
+                let backends = interfaces.iter().flat_map(|&index| Self::of_backend_interface(index, host));
+                backends.chain(uplinks(Program::UplinkIngress)).collect()
+            }
+            Object::Bursts => {
+                let backends = interfaces.iter().map(at(Program::BurstDelivered));
+                backends.chain(uplinks(Program::BurstArrives)).chain(uplinks(Program::BurstLeaves)).collect()
+            }
+        }
     }
 
     pub(crate) fn of_backend_interface(index: Index, host: &Host) -> Vec<Self> {
@@ -47,12 +60,19 @@ impl Hook {
 
     /// Whether another program shares the TCX hook at which the fast path takes an interface's packets.
     pub(crate) fn is_ingress_shared(interface: Index) -> Result<bool> {
-        let ours = Self { program: Program::BackendIngress, interface }.pin().exists();
+        let ours = Self { program: Program::BackendIngress, interface }.pin(Object::FastPath).exists();
         Ok(ingress_programs(interface).context("cannot list an interface's programs")? > u32::from(ours))
     }
 
-    fn pin(self) -> PathBuf {
-        links_directory().join(format!("{}-{}", <&str>::from(self.program), self.interface))
+    fn side(self) -> TcAttachType {
+        match self.program {
+            Program::UplinkIngress | Program::BackendIngress | Program::BurstArrives => TcAttachType::Ingress,
+            Program::BackendEgress | Program::BurstDelivered | Program::BurstLeaves => TcAttachType::Egress,
+        }
+    }
+
+    fn pin(self, object: Object) -> PathBuf {
+        object.links_directory().join(format!("{}-{}", <&str>::from(self.program), self.interface))
     }
 
     fn from_pin_name(name: &str) -> Option<Self> {
@@ -85,11 +105,32 @@ fn ingress_programs(interface: Index) -> io::Result<u32> {
     }
 }
 
-impl Programs {
-    /// Points every pinned link at this agent's programs, in place, and returns those that work.
-    pub(super) fn adopt_hooks(&mut self) -> Result<BTreeSet<Hook>> {
+/// An object whose programs the kernel has accepted.
+pub(crate) struct Loaded {
+    object: Object,
+    ebpf: Ebpf,
+    detached_at: Option<Instant>,
+}
+
+impl Loaded {
+    pub(super) fn verify(object: Object, ebpf: Ebpf) -> Result<Self> {
+        let mut loaded = Self { object, ebpf, detached_at: None };
+        for program in object.programs() {
+            loaded.program(program)?.load().with_context(|| format!("the kernel refused {program:?}"))?;
+        }
+        Ok(loaded)
+    }
+
+    /// Pins again whatever map has lost its pin, and points every pinned link at these programs, in place.
+    /// Returns the links that work.
+    pub(crate) fn adopt_pins(&mut self) -> Result<BTreeSet<Hook>> {
+        let object = self.object;
+        object.make_directories()?;
+        for &table in object.tables().iter().filter(|&&table| !object.map_pin(table).exists()) {
+            self.ebpf.map(table.into()).context("the eBPF object lacks a map")?.pin(object.map_pin(table))?;
+        }
         let mut hooks = BTreeSet::new();
-        for entry in fs::read_dir(links_directory())? {
+        for entry in fs::read_dir(object.links_directory())? {
             let Some(hook) = entry?.file_name().to_str().and_then(Hook::from_pin_name) else { continue };
             match self.adopt(hook) {
                 Ok(()) => drop(hooks.insert(hook)),
@@ -103,8 +144,8 @@ impl Programs {
     }
 
     fn adopt(&mut self, hook: Hook) -> Result<()> {
+        let link = FdLink::from(PinnedLink::from_pin(hook.pin(self.object))?);
         let program = self.program(hook.program)?;
-        let link = FdLink::from(PinnedLink::from_pin(hook.pin())?);
         let id = program.attach_to_link(link.try_into()?)?;
         // Only the pin holds the link, so that removing the pin detaches it.
         drop(program.take_link(id)?);
@@ -113,14 +154,12 @@ impl Programs {
 
     /// Attaches ahead of other programs, since some of them end the chain.
     pub(crate) fn attach(&mut self, hook: Hook, host: &Host) -> Result<()> {
-        let name = host.name_of(hook.interface);
-        let side =
-            if hook.program == Program::BackendEgress { TcAttachType::Egress } else { TcAttachType::Ingress };
+        let (name, side, pin) = (host.name_of(hook.interface), hook.side(), hook.pin(self.object));
         let program = self.program(hook.program)?;
         let mut attach = || {
             let id =
                 program.attach_with_options(&name, side, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
-            FdLink::try_from(program.take_link(id)?)?.pin(hook.pin())?;
+            FdLink::try_from(program.take_link(id)?)?.pin(&pin)?;
             anyhow::Ok(())
         };
         attach().with_context(|| format!("cannot attach to {name}"))
@@ -128,7 +167,7 @@ impl Programs {
 
     pub(crate) fn detach(&mut self, hook: Hook) -> Result<()> {
         self.detached_at = Some(Instant::now());
-        fs::remove_file(hook.pin()).with_context(|| format!("cannot detach {hook:?}"))
+        fs::remove_file(hook.pin(self.object)).with_context(|| format!("cannot detach {hook:?}"))
     }
 
     /// The kernel frees a link a moment after its pin has gone. Until then it looks like another program's.
@@ -136,10 +175,10 @@ impl Programs {
         self.detached_at.is_some_and(|at| at.elapsed() < Duration::from_secs(1))
     }
 
-    pub(super) fn program(&mut self, program: Program) -> Result<&mut SchedClassifier> {
+    fn program(&mut self, program: Program) -> Result<&mut SchedClassifier> {
         let name = program.into();
         Ok(self
-            .object
+            .ebpf
             .program_mut(name)
             .with_context(|| format!("the eBPF object has no program {name}"))?
             .try_into()?)

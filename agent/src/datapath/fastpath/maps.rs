@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, io::ErrorKind};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use aya::maps::{
-    DevMapHash, HashMap, LpmTrie, Map, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key,
+    DevMapHash, HashMap, LpmTrie, MapData, MapError, PerCpuHashMap, PerCpuValues, lpm_trie::Key,
     xdp::XdpMapError,
 };
 use bytemuck::Zeroable;
@@ -13,7 +13,7 @@ use mooring_api::inspect;
 use mooring_ebpf::{Address, Backend, Binding, Counters, Hints, Reason, Rule, Slot, Table, Tag, Traffic};
 use strum::VariantArray;
 
-use super::{Entry, FlowTable, entries::OWN_SLOT, map_pin};
+use super::{Entry, FlowTable, Object, entries::OWN_SLOT};
 use crate::datapath::delta::Changes;
 
 pub(crate) struct PinnedMaps {
@@ -27,24 +27,21 @@ pub(crate) struct PinnedMaps {
     uplinks: HashMap<MapData, u32, u8>,
 }
 
-/// Opens a pinned map, and checks that it has this layout.
-pub(super) fn open<M: TryFrom<Map, Error = MapError>>(table: Table) -> Result<M> {
-    let pin = map_pin(table);
-    let map = MapData::from_pin(&pin).and_then(Map::from_map_data).and_then(M::try_from);
-    map.with_context(|| format!("cannot open {}", pin.display()))
+pub(super) fn traffic(Traffic { packets, bytes }: Traffic) -> inspect::Traffic {
+    inspect::Traffic { packets, bytes }
 }
 
 impl PinnedMaps {
     pub(crate) fn open() -> Result<Self> {
         Ok(Self {
-            bindings: open(Table::Bindings)?,
-            backends: open(Table::Backends)?,
-            rules: open(Table::Rules)?,
-            hairpin: open(Table::Inside)?,
-            counters: open(Table::Counters)?,
-            segments: open(Table::Segments)?,
-            pods: open(Table::Pods)?,
-            uplinks: open(Table::Uplinks)?,
+            bindings: Object::FastPath.open(Table::Bindings)?,
+            backends: Object::FastPath.open(Table::Backends)?,
+            rules: Object::FastPath.open(Table::Rules)?,
+            hairpin: Object::FastPath.open(Table::Inside)?,
+            counters: Object::FastPath.open(Table::Counters)?,
+            segments: Object::FastPath.open(Table::Segments)?,
+            pods: Object::FastPath.open(Table::Pods)?,
+            uplinks: Object::FastPath.open(Table::Uplinks)?,
         })
     }
 
@@ -125,6 +122,7 @@ impl PinnedMaps {
             Entry::Backend(address, it) => {
                 self.backends.insert(address, Backend { slot: table.serve(it.workload)?, ..it }, 0)?
             }
+            Entry::Segments(..) => bail!("the fast path has no map for {entry:?}"),
         }
         Ok(())
     }
@@ -145,12 +143,12 @@ impl PinnedMaps {
             Entry::Hint(index) => table.arrays.globals.hints.ours[usize::from(index)].set(0),
             Entry::Binding(address, _) => self.bindings.remove(&address)?,
             Entry::Backend(address, _) => self.backends.remove(&address)?,
+            Entry::Segments(..) => bail!("the fast path has no map for {entry:?}"),
         }
         Ok(())
     }
 
     pub(crate) fn add_counts(&self, tag: Tag, total: &mut inspect::Counters) {
-        let traffic = |Traffic { packets, bytes }| inspect::Traffic { packets, bytes };
         for &cpu in self.segments.get(&tag, 0).iter().flat_map(|values| values.iter()) {
             total.outbound.stack += traffic(cpu);
         }

@@ -15,7 +15,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{entries::address_prefix, flow_table::now, maps_directory};
+use super::{Object, entries::address_prefix, flow_table::now};
 use crate::host::{Netlink, Selector};
 
 const RENEW_EVERY: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ const REST: u32 = 100;
 
 /// The hints are kept up until the result is dropped.
 pub(super) fn start() -> Result<JoinSet<()>> {
-    let (globals, mut task) = (MappedGlobals::open(&maps_directory())?, JoinSet::new());
+    let (globals, mut task) = (MappedGlobals::open(&Object::FastPath.maps_directory())?, JoinSet::new());
     task.spawn(async move {
         loop {
             let started = Instant::now();

@@ -12,8 +12,8 @@ use mooring_ebpf::{Address, Binding, Flow, Seconds, Table, Tag, protocol};
 use tracing::warn;
 
 use super::{
+    Object,
     flow_table::{FlowTable, now},
-    maps::open,
 };
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
@@ -26,7 +26,7 @@ pub(crate) struct Sweeper(SyncSender<()>);
 
 impl Sweeper {
     pub(super) fn start() -> Result<Self> {
-        let bindings = open(Table::Bindings)?;
+        let bindings = Object::FastPath.open(Table::Bindings)?;
         let (wake, woken) = mpsc::sync_channel(1);
         std::thread::spawn(move || {
             while woken.recv_timeout(SWEEP_EVERY) != Err(RecvTimeoutError::Disconnected) {

@@ -11,11 +11,11 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
 use bytemuck::{Pod, Zeroable};
-use mooring_ebpf::{Address, Flow, FlowKey, LAYOUT, Port, Progress, Seconds, Table, Tag};
+use mooring_ebpf::{Address, Flow, FlowKey, Port, Progress, Seconds, Table, Tag};
 use strum::VariantArray;
 use tracing::info;
 
-use super::{Entry, FlowTable, PINS, Programs, flow_table::now, links_directory, make_directories, map_pin};
+use super::{Entry, FlowTable, Object::FastPath, Programs, flow_table::now, object::PINS};
 use crate::datapath::delta::Changes;
 
 /// The established flows come first, in case the new table is smaller.
@@ -50,12 +50,12 @@ pub(super) fn is_pinned() -> bool {
 pub(super) fn share_maps() -> Result<()> {
     let inode = |pin: PathBuf| fs::metadata(pin).ok().map(|found| found.ino());
     // After a rollback, the older agent has made maps of its own, and ours are stale.
-    if inode(map_pin(Table::Bindings)) != inode(old_pin(Table::Bindings.into())) {
-        fs::remove_dir_all(Path::new(PINS).join(LAYOUT))?;
-        make_directories()?;
+    if inode(FastPath.map_pin(Table::Bindings)) != inode(old_pin(Table::Bindings.into())) {
+        fs::remove_dir_all(FastPath.directory())?;
+        FastPath.make_directories()?;
     }
     let kept = Table::VARIANTS.iter().filter(|&&table| old_pin(table.into()).exists());
-    Ok(kept.copied().try_for_each(|table| pin_again(&old_pin(table.into()), &map_pin(table)))?)
+    Ok(kept.copied().try_for_each(|table| pin_again(&old_pin(table.into()), &FastPath.map_pin(table)))?)
 }
 
 fn pin_again(old: &Path, new: &Path) -> io::Result<()> {
@@ -73,9 +73,9 @@ pub(super) fn take_over(programs: &mut Programs) -> Result<()> {
     let mut flows = copy_flows(&table)?;
     for link in fs::read_dir(directory().join("links")).into_iter().flatten() {
         let link = link?;
-        pin_again(&link.path(), &links_directory().join(link.file_name()))?;
+        pin_again(&link.path(), &FastPath.links_directory().join(link.file_name()))?;
     }
-    programs.adopt_hooks()?;
+    programs.loaded.adopt_pins()?;
     // Those that opened meanwhile.
     flows += copy_flows(&table)?;
     info!(flows, "took over from the layout v1");

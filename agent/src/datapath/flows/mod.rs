@@ -3,6 +3,7 @@
 mod clients;
 mod fairness;
 mod filters;
+mod migrating;
 mod share;
 mod stale;
 
@@ -18,18 +19,19 @@ use clients::Clients;
 pub(crate) use fairness::{Losses, keep_fair};
 use filters::Filters;
 use itertools::Itertools;
+use migrating::Migrating;
 use mooring_api::{
     inspect::{Flow, FlowState, Opener},
     nat::Datapath,
 };
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 pub(crate) use share::{Fetched, share};
 
 use super::{
     fastpath::FlowTable,
     netfilter::conntrack::{Connection, Conntrack},
 };
-use crate::plan::{Binding, Bindings, Ranges};
+use crate::plan::{Binding, Bindings, Ranges, select};
 
 /// The most flows that one listing holds, and so the most of one workload that follow it in a migration.
 pub(crate) const MAX_LISTED: usize = 100_000;
@@ -52,6 +54,7 @@ struct Served {
 #[derive(Clone, Default)]
 pub(crate) struct Flows {
     served: Arc<RwLock<Served>>,
+    migrating: Arc<Mutex<Migrating>>,
 }
 
 /// A flow, with its entry if conntrack holds it.
@@ -60,6 +63,12 @@ type Tracked = (Flow, Option<Connection>);
 impl Flows {
     /// Once this returns, no flow is resumed for a binding that it leaves out.
     pub(super) fn serve(&self, datapath: Datapath, bindings: Arc<Bindings>, ranges: &Ranges) {
+        // If a listing has it just now, the reconcile after the next audit drops it.
+        if let Some(mut migrating) =
+            self.migrating.try_lock().filter(|_| !bindings.values().any(|it| it.migrating))
+        {
+            *migrating = Migrating::default();
+        }
         let mut served = self.served.write();
         served
             .departed
@@ -84,21 +93,24 @@ impl Flows {
 
     fn held(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Tracked>> {
         let served = self.served.read();
-        let is_asked = |binding: &&Binding| addresses.is_empty() || addresses.contains(&binding.address);
-        let bindings = served
-            .bindings
-            .values()
-            .filter(is_asked)
-            .map(|binding| (binding.address, binding.clone()))
-            .collect();
+        let is_asked = |binding: &Binding| addresses.is_empty() || addresses.contains(&binding.address);
+        let bindings = select(&served.bindings, is_asked);
+        let migrating = select(&served.bindings, |binding| binding.migrating);
         let uses_ebpf = served.datapath.context("the agent has yet to read the kernel")? == Datapath::Ebpf;
         drop(served);
+        if bindings.is_empty() {
+            return Ok(Vec::new());
+        }
 
         let in_ebpf = if uses_ebpf { FlowTable::open()?.list(&bindings, limit)? } else { Vec::new() };
         let mut room = in_ebpf.len()..limit;
-        let is_wanted =
+        let mut is_wanted =
             |connection: &Connection| connection.flow(&bindings).is_some() && room.next().is_some();
-        let connections = Conntrack::open()?.find(is_wanted)?;
+        let connections = if bindings.values().all(|binding| binding.migrating) {
+            self.migrating.lock().connections(&migrating)?.into_iter().filter(|it| is_wanted(it)).collect()
+        } else {
+            Conntrack::open()?.find(is_wanted)?
+        };
         let in_conntrack = connections
             .into_iter()
             .filter_map(|connection| Some((connection.flow(&bindings)?, Some(connection))));

@@ -5,7 +5,10 @@ use std::fmt;
 use anyhow::Result;
 use netlink_packet_netfilter::{
     NetfilterProtoFamily,
-    nftables::{ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableMessage},
+    nftables::{
+        ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute,
+        TableMessage,
+    },
 };
 use nix::libc;
 
@@ -97,6 +100,12 @@ fn all_chains() -> NfTablesMessage {
 }
 
 impl Transaction {
+    /// With its rules.
+    pub(super) fn remove_chain(&mut self, Chain { family, table, name, .. }: Chain) {
+        let attributes = vec![ChainAttribute::Table(table), ChainAttribute::Name(name)];
+        self.push(family, NfTablesMessage::DeleteChain(ChainMessage { attributes }));
+    }
+
     /// Adding it first makes sure that it exists.
     pub(super) fn remove_table(&mut self, family: NetfilterProtoFamily, name: &str) {
         for verb in [NfTablesMessage::NewTable, NfTablesMessage::DeleteTable] {

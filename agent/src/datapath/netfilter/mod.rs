@@ -145,7 +145,15 @@ pub(super) fn install(socket: &Socket, ruleset: Ruleset) -> Result<()> {
         .batches()
         .into_iter()
         .try_for_each(|batch| socket.send_batch(batch))
-        .context("cannot install the nftables rules")
+        .context("cannot install the nftables rules")?;
+    let idle = ruleset.idle.into_iter().flatten().map(table_family).collect_vec();
+    let mut transaction = Transaction::default();
+    for chain in socket.chains()? {
+        if chain.table == TABLE && chain.hook.is_some() && idle.contains(&chain.family) {
+            transaction.remove_chain(chain);
+        }
+    }
+    socket.commit(transaction).context("cannot remove an idle family's chains")
 }
 
 pub(super) fn remove(socket: &Socket) -> Result<()> {

@@ -98,6 +98,16 @@ impl Socket {
         }
     }
 
+    pub(super) fn get(&self, request: &[u8]) -> io::Result<Object> {
+        self.socket.send(request, 0)?;
+        let datagram = netlink::receive(&self.socket, 0)?;
+        let answer = netlink::messages(&datagram).next().ok_or(ErrorKind::InvalidData)?;
+        if answer.message_type() == NLMSG_ERROR {
+            netlink::outcome(&answer)?;
+        }
+        Ok(Object::of(&answer).ok_or(ErrorKind::InvalidData)?)
+    }
+
     pub(super) fn commit(&self, Transaction(changes): Transaction) -> Result<()> {
         if changes.is_empty() {
             return Ok(());

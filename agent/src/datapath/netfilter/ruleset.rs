@@ -2,7 +2,9 @@
 //!
 //! `cargo xtask generate` compiles the `.nft` files in `rules` to the netlink batches in `compiled`.
 
-use mooring_api::nat::Datapath;
+use mooring_api::{Family, nat::Datapath};
+
+use crate::plan::tag;
 
 const _: () = assert!(cfg!(target_endian = "little"), "the batches hold little-endian netlink headers");
 
@@ -12,11 +14,17 @@ pub(crate) struct Ruleset {
     pub(crate) datapath: Datapath,
     pub(crate) routes_by_source: bool,
     pub(crate) guards_bridges: bool,
+    /// The families that have no public address, and so get no base chain.
+    pub(crate) idle: [Option<Family>; 2],
 }
 
 impl Ruleset {
+    pub(crate) fn digest(self) -> u64 {
+        tag([self.batches().concat(), format!("{:?}", self.idle).into_bytes()].concat()).0
+    }
+
     /// Each is a transaction that replaces every rule of its tables, and keeps every element.
-    pub(crate) fn batches(self) -> Vec<&'static [u8]> {
+    pub(super) fn batches(self) -> Vec<&'static [u8]> {
         let main: &[u8] = match (self.datapath, self.routes_by_source) {
             (Datapath::Ebpf, false) => include_bytes!("compiled/ebpf.batch"),
             (Datapath::Ebpf, true) => include_bytes!("compiled/ebpf-by-source.batch"),

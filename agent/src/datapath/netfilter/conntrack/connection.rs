@@ -12,7 +12,7 @@ use netlink_packet_netfilter::conntrack::ConntrackAttribute;
 use crate::plan::Bindings;
 
 /// One direction of a connection. Ports mean what they do in a [`Flow`].
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tuple {
     pub(crate) protocol: u8,
     pub(crate) source: SocketAddr,

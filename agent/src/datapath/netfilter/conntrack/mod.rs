@@ -1,12 +1,14 @@
 //! The kernel's connection table.
 
 mod connection;
+mod index;
 mod wire;
 
 use std::{fs, io::ErrorKind};
 
 use anyhow::{Context, Result};
 pub(crate) use connection::{Connection, Tuple};
+pub(crate) use index::Index;
 use mooring_api::{Family, inspect::Flow};
 use netlink_packet_netfilter::{
     NetfilterProtoFamily,
@@ -53,6 +55,14 @@ impl Conntrack {
         let request = encode(NetfilterProtoFamily::Unspec, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP);
         let pick = |entry: Object| wire::connection(entry.attributes()).filter(&mut is_wanted);
         self.0.try_dump(&request, pick).context("cannot list conntrack's entries")
+    }
+
+    fn get(&self, original: Tuple, identity: Vec<ConntrackAttribute>) -> Result<Option<Connection>> {
+        let family = super::table_family(Family::of(original.source.ip()));
+        match self.0.get(&encode(family, ConntrackMessage::Get(identity), 0)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            entry => Ok(wire::connection(entry.context("cannot read a conntrack entry")?.attributes())),
+        }
     }
 
     /// In every zone, since a rule of the host may have put our own translations in one.

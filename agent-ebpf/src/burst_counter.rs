@@ -1,0 +1,134 @@
+//! The programs of the nftables datapath. They change no packet, and only count what nftables misses:
+//! it takes an offloaded burst for one packet with one set of headers.
+
+#![no_std]
+#![no_main]
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, tcx_action_base::TCX_NEXT},
+    macros::{classifier, map},
+    maps::{LpmTrie, LruHashMap, PerCpuHashMap, lpm_trie::Key},
+    programs::TcContext,
+};
+use mooring_ebpf::{
+    Address, MAX_ADDRESSES, Segments, Traffic,
+    headers::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ipv4, Ipv6, UDP_LEN, offset},
+    protocol,
+};
+
+#[map]
+static SEGMENTS: PerCpuHashMap<Address, Segments> = PerCpuHashMap::pinned(MAX_ADDRESSES, BPF_F_NO_PREALLOC);
+
+#[map]
+static INSIDE: LpmTrie<Address, u8> = LpmTrie::pinned(u32::MAX, 0);
+
+/// The public address of each burst that has lately arrived. The stack may take in a whole batch before it forwards one.
+#[map]
+static ARRIVALS: LruHashMap<Identity, Address> = LruHashMap::with_max_entries(16_384, 0);
+
+/// An inbound burst counts only once it has passed the filter and the node's policy, but by then has lost its public address.
+#[classifier]
+fn burst_arrives(context: TcContext) -> i32 {
+    if let Some(Burst { identity, destination, .. }) = Burst::read(&context)
+        && SEGMENTS.get_ptr(destination).is_some()
+        && is_outside(identity.source)
+    {
+        // It fails only for want of memory.
+        let _ = ARRIVALS.insert(identity, destination, 0);
+    }
+    TCX_NEXT
+}
+
+#[classifier]
+fn burst_delivered(context: TcContext) -> i32 {
+    if let Some(burst) = Burst::read(&context)
+        // SAFETY: the memory stays an `Address` while the program runs, and any bytes are a valid one.
+        && let Some(public) = unsafe { ARRIVALS.get(burst.identity) }
+    {
+        count(public, burst.missed, |segments| &mut segments.inbound);
+    }
+    TCX_NEXT
+}
+
+#[classifier]
+fn burst_leaves(context: TcContext) -> i32 {
+    if let Some(burst) = Burst::read(&context).filter(|burst| is_outside(burst.destination)) {
+        count(&burst.identity.source, burst.missed, |segments| &mut segments.outbound);
+    }
+    TCX_NEXT
+}
+
+/// What tells a burst from others, and NAT leaves alone.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Identity {
+    source: Address,
+    len: u32,
+    /// TCP's two sequence numbers, or the start of UDP's payload.
+    sample: [u32; 2],
+}
+
+struct Burst {
+    identity: Identity,
+    destination: Address,
+    missed: Traffic,
+}
+
+impl Burst {
+    #[inline(always)]
+    fn read(context: &TcContext) -> Option<Self> {
+        // SAFETY: the context is valid for the whole run.
+        let skb = unsafe { &*context.skb.skb };
+        // A tagged frame belongs to a VLAN interface, which has its own hooks.
+        if skb.gso_size == 0 || skb.vlan_present != 0 {
+            return None;
+        }
+        let (source, destination, protocol, ip_len) = match u16::from_be(skb.protocol as u16) {
+            ETHERTYPE_IPV4 => {
+                let ip: Ipv4 = context.load(ETHERNET_LEN as usize).ok()?;
+                (Address::v4(ip.source), Address::v4(ip.destination), ip.protocol, ip.header_len())
+            }
+            ETHERTYPE_IPV6 => {
+                let ip: Ipv6 = context.load(ETHERNET_LEN as usize).ok()?;
+                // A mapped address must not pass for the IPv4 address that it spells.
+                (!ip.source.is_v4() && !ip.destination.is_v4()).then_some(())?;
+                (ip.source, ip.destination, ip.next_header, size_of::<Ipv6>() as u32)
+            }
+            _ => return None,
+        };
+        let at = |offset: u32| (ETHERNET_LEN + ip_len + offset) as usize;
+        let (transport_len, sample_at) = match protocol {
+            protocol::TCP => {
+                let words = context.load::<u8>(at(offset::TCP_HEADER_WORDS)).ok()? >> 4;
+                (u32::from(words) * 4, at(offset::TCP_SEQUENCE))
+            }
+            protocol::UDP => (UDP_LEN, at(UDP_LEN)),
+            _ => return None,
+        };
+        let len = skb.len - ETHERNET_LEN;
+        Some(Self {
+            identity: Identity { source, len, sample: context.load(sample_at).unwrap_or_default() },
+            destination,
+            missed: Traffic::of_later_headers(len, ip_len + transport_len, skb.gso_size),
+        })
+    }
+}
+
+#[inline(always)]
+fn is_outside(peer: Address) -> bool {
+    INSIDE.get(Key::new(128, peer)).is_none()
+}
+
+#[inline(always)]
+fn count(public: &Address, missed: Traffic, direction: fn(&mut Segments) -> &mut Traffic) {
+    if let Some(segments) = SEGMENTS.get_ptr_mut(public) {
+        // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
+        *direction(unsafe { &mut *segments }) += missed;
+    }
+}
+
+/// Unreachable: the verifier refuses a program that could get here.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,78 @@
+//! The nftables datapath's only programs, which count the segments of offloaded bursts.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{LpmTrie, MapData, PerCpuHashMap, PerCpuValues, lpm_trie::Key};
+use bytemuck::Zeroable;
+use itertools::Itertools;
+use mooring_api::inspect;
+use mooring_ebpf::{Address, Segments, Table};
+
+use super::{Entry, Loaded, Object, maps::traffic};
+use crate::datapath::delta::Changes;
+
+/// `cargo xtask build` makes this file.
+static BUILT_IN: &[u8] = aya::include_bytes_aligned!("../../../../target/mooring-bursts.o");
+
+pub(crate) struct BurstCounter {
+    pub(crate) loaded: Loaded,
+    pub(crate) maps: BurstMaps,
+}
+
+impl BurstCounter {
+    pub(crate) fn load() -> Result<Self> {
+        let ebpf = Object::Bursts.loader()?.load(BUILT_IN).context("cannot load the eBPF programs")?;
+        Ok(Self { loaded: Loaded::verify(Object::Bursts, ebpf)?, maps: BurstMaps::open()? })
+    }
+}
+
+pub(crate) struct BurstMaps {
+    segments: PerCpuHashMap<MapData, Address, Segments>,
+    hairpin: LpmTrie<MapData, Address, u8>,
+}
+
+impl BurstMaps {
+    pub(crate) fn open() -> Result<Self> {
+        Ok(Self {
+            segments: Object::Bursts.open(Table::Segments)?,
+            hairpin: Object::Bursts.open(Table::Inside)?,
+        })
+    }
+
+    pub(crate) fn read(&self) -> Result<BTreeSet<Entry>> {
+        let segments =
+            self.segments.iter().map_ok(|(address, cpus)| Entry::Segments(address, cpus[0].holder));
+        let hairpin = self.hairpin.keys().map_ok(|key| Entry::Hairpin(key.data(), key.prefix_len()));
+        Ok(segments.chain(hairpin).try_collect()?)
+    }
+
+    pub(crate) fn apply(&mut self, changes: &Changes<Entry>) -> Result<()> {
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        for &entry in &changes.remove {
+            match entry {
+                Entry::Segments(address, _) => self.segments.remove(&address)?,
+                Entry::Hairpin(address, bits) => self.hairpin.remove(&Key::new(bits, address))?,
+                _ => bail!("the burst counter has no map for {entry:?}"),
+            }
+        }
+        for &entry in &changes.add {
+            match entry {
+                Entry::Segments(address, holder) => {
+                    let zeroes = vec![Segments { holder, ..Segments::zeroed() }; cpus];
+                    self.segments.insert(address, PerCpuValues::try_from(zeroes)?, 0)?
+                }
+                Entry::Hairpin(address, bits) => self.hairpin.insert(&Key::new(bits, address), 0, 0)?,
+                _ => bail!("the burst counter has no map for {entry:?}"),
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn add_counts(&self, address: Address, total: &mut inspect::Counters) {
+        for cpu in self.segments.get(&address, 0).iter().flat_map(|values| values.iter()) {
+            total.inbound.stack += traffic(cpu.inbound);
+            total.outbound.stack += traffic(cpu.outbound);
+        }
+    }
+}
