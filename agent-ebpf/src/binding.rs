@@ -12,6 +12,8 @@ pub struct Tag(pub u64);
 impl Tag {
     /// Owns the flows that reach a backend by some way other than a public address.
     pub const FOREIGN: Self = Self(0);
+    /// Names no set of [`Rule`]s.
+    pub const NONE: Self = Self(0);
 
     /// The packet mark that asks nftables for this binding's address as source. Never zero.
     #[inline(always)]
@@ -60,7 +62,8 @@ pub struct Binding {
     pub slot: Slot,
     /// Whether another node may hold flows of it that this one has yet to fetch.
     pub migrating: Flag,
-    pub padding: u8,
+    /// Whether its filter has any [`PortRule`].
+    pub has_rules: Flag,
 }
 
 impl Binding {
@@ -82,11 +85,14 @@ pub struct Backend {
     pub pod: u32,
     /// Whether `interface` is a bridge, so that packets arrive on its ports instead.
     pub bridged: Flag,
-    /// Whether this backend has no other address, so that any reply must be the primary's.
+    /// Whether this backend has no other address and no remapped port, so that any reply must be the primary's.
     pub sole: Flag,
     pub slot: Slot,
     pub lacks_primary: Flag,
-    pub padding: [u8; 3],
+    /// How many places its [`EgressRule`]s span.
+    pub egress_rules: u8,
+    /// Names their list, so that a new list takes effect at once, with this entry.
+    pub egress_list: u16,
 }
 
 impl Backend {
@@ -98,6 +104,49 @@ impl Backend {
             false => interface == self.interface,
         }
     }
+}
+
+/// What a filter does with some ports, in place of what it does with the others.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct PortRule {
+    /// Names the [`Rule`]s that hold its clients. With [`Tag::NONE`], they are the filter's.
+    pub sources: Tag,
+    /// Added to the public port, wrapping, to give the backend's.
+    pub shift: u16,
+    pub padding: [u8; 6],
+}
+
+/// A backend's [`EgressRule`]s are tried in the order of their places.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct EgressKey {
+    pub backend: Address,
+    pub list: u16,
+    pub place: u16,
+}
+
+impl EgressKey {
+    pub const BITS: u32 = 8 * size_of::<Self>() as u32;
+}
+
+/// The new outbound flows that leave from one address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct EgressRule {
+    /// Names the [`Rule`]s that hold the peers. With [`Tag::NONE`], any peer matches.
+    pub peers: Tag,
+    pub public: Address,
+    pub first_port: u16,
+    pub last_port: u16,
+    /// With zero, any protocol and port match.
+    pub protocol: u8,
+    pub padding: [u8; 3],
+}
+
+impl EgressRule {
+    /// How many places a backend has.
+    pub const PLACES: u8 = 32;
 }
 
 /// A key of the rules trie: a prefix of a filter's ports or of its clients' addresses.

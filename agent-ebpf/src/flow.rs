@@ -40,11 +40,35 @@ pub struct FlowKey {
 }
 
 impl FlowKey {
-    /// The key of the alias that leads from the peer's real port to a remapped flow of `owner`.
+    /// The key of the alias that leads from the ports on the wire to a remapped flow of `owner`.
     #[inline(always)]
-    pub fn alias(&self, owner: Tag, real_port: Port) -> Self {
-        Self { workload: Tag(self.workload.0 ^ owner.0), peer_port: real_port, alias: 1, ..*self }
+    pub fn alias(&self, owner: Tag, Ports { local, peer }: Ports) -> Self {
+        Self {
+            workload: Tag(self.workload.0 ^ owner.0),
+            local_port: local,
+            peer_port: peer,
+            alias: 1,
+            ..*self
+        }
     }
+
+    #[inline(always)]
+    pub fn ports(&self) -> Ports {
+        Ports { peer: self.peer_port, local: self.local_port }
+    }
+
+    #[inline(always)]
+    pub fn set_ports(&mut self, ports: Ports) {
+        (self.peer_port, self.local_port) = (ports.peer, ports.local);
+    }
+}
+
+/// A flow's two ports, on one side of the translation.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Ports {
+    pub peer: Port,
+    pub local: Port,
 }
 
 /// A flow's translation.
@@ -54,17 +78,16 @@ pub struct Flow {
     /// The binding's tag, or [`Tag::FOREIGN`].
     pub owner: Tag,
     pub public: Address,
-    /// The peer's real port. In an alias, the port that the backend is shown.
-    pub peer_port: Port,
-    pub padding: [u8; 2],
+    /// As on the wire. In an alias, as the backend sees them.
+    pub ports: Ports,
     /// The [`crate::Binding::filter_stamp`] that the flow last passed, or zero.
     pub filter_stamp: u32,
 }
 
 impl Flow {
     #[inline(always)]
-    pub fn new(owner: Tag, public: Address, peer_port: Port) -> Self {
-        Self { owner, public, peer_port, padding: [0; 2], filter_stamp: 0 }
+    pub fn new(owner: Tag, public: Address, ports: Ports) -> Self {
+        Self { owner, public, ports, filter_stamp: 0 }
     }
 }
 

@@ -57,6 +57,12 @@ pub mod ct_mark {
     /// The filter has changed since it opened, and refuses it for this reason.
     pub const PORT_CLOSED: u32 = 0x6d00_000c;
     pub const SOURCE_DENIED: u32 = 0x6d00_000e;
+
+    /// Stands for an egress rule's place while nftables tries it. The rule that matches leaves its
+    /// address's [`crate::Tag::mark`]. It reads the same in either byte order, on which versions of `nft` differ.
+    pub fn egress_rule(place: u8) -> u32 {
+        u32::from_be_bytes([0x6c, place, place, 0x6c])
+    }
 }
 
 /// The programs, by where they attach.
@@ -82,6 +88,11 @@ pub enum Table {
     Backends,
     /// A trie of [`Rule`]s.
     Rules,
+    /// A trie from a [`Rule`] about ports to a [`PortRule`].
+    #[strum(serialize = "PORT_RULES")]
+    PortRules,
+    /// [`EgressKey`] to [`EgressRule`].
+    Egress,
     /// A trie of the [`Address`]es in the hairpin CIDRs, whose traffic is left to conntrack.
     Inside,
     /// The veths of the backends' pods. The kernel removes each entry with its interface.
@@ -112,4 +123,7 @@ macro_rules! map_data {
 }
 
 #[cfg(not(target_arch = "bpf"))]
-map_data!(Address, Backend, Binding, Counters, FlowKey, Rule, Segments, Tag, Traffic);
+map_data!(
+    Address, Backend, Binding, Counters, EgressKey, EgressRule, FlowKey, PortRule, Rule, Segments, Tag,
+    Traffic
+);

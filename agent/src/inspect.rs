@@ -93,6 +93,7 @@ pub(crate) async fn read() -> Result<Inspection> {
             address: binding.address,
             backend: binding.backend,
             egress: binding.egress,
+            egress_for: binding.egress_for.into_values().collect(),
             suspended: binding.suspended,
             filter: binding.filter,
             routed_to: hop.map(|hop| host.name_of(hop.interface)),
@@ -136,7 +137,7 @@ fn row(mapping: &Mapping) -> [String; 11] {
     [
         mapping.address.to_string(),
         mapping.backend.to_string(),
-        if mapping.egress { "primary" } else { "-" }.into(),
+        or(mapping.describe_egress(), "-"),
         allows,
         filter.describe_sources(),
         mapping.routed_to.clone().unwrap_or_else(|| "missing".into()),

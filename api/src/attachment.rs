@@ -9,7 +9,8 @@ pub use crate::nat::PROGRAMMED;
 use crate::{
     claim::ClaimFamily,
     condition::Condition,
-    filter::{Method, PortRange},
+    egress::EgressRule,
+    filter::{Method, PortRule},
     keys::label,
     limits, schema,
 };
@@ -30,6 +31,8 @@ pub const PLACEHOLDER_PORT: u16 = 65535;
     group = "local.sdn.cozystack.io",
     version = "v1alpha1",
     kind = "EndpointAttachment",
+    shortname = "epa",
+    category = "mooring",
     namespaced,
     doc = "Publishes one endpoint of an application on a public address.",
     status = "EndpointAttachmentStatus",
@@ -47,13 +50,47 @@ pub const PLACEHOLDER_PORT: u16 = 65535;
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.endpoint) || (self.applicationRef.group == 'kubevirt.io' ? self.applicationRef.kind == 'VirtualMachine' : self.applicationRef.group == '' && self.applicationRef.kind in ['Pod', 'Service'])",
+    "message": "an application needs endpoint.serviceName; without it, applicationRef must be {group: kubevirt.io, kind: VirtualMachine}, {group: \"\", kind: Pod} or {group: \"\", kind: Service}",
+}, {
+    "rule": "!has(self.endpoint) || !(self.applicationRef.group in ['', 'kubevirt.io'])",
+    "message": "a VirtualMachine, Pod or Service is its own endpoint: leave endpoint out",
+}]))]
 pub struct EndpointAttachmentSpec {
     pub application_ref: ApplicationRef,
-    pub endpoint: Endpoint,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<Endpoint>,
     pub load_balancer: LoadBalancer,
 }
 
-/// An application in the attachment's namespace.
+impl EndpointAttachmentSpec {
+    /// What it names, if that is no Cozystack application.
+    pub fn plain_kind(&self) -> Option<PlainKind> {
+        let ApplicationRef { group, kind, .. } = &self.application_ref;
+        kind.parse().ok().filter(|kind: &PlainKind| kind.group() == group && self.endpoint.is_none())
+    }
+}
+
+/// The kinds that are attached with no endpoint. Admission allows that only to those who may create Services.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
+pub enum PlainKind {
+    VirtualMachine,
+    Pod,
+    Service,
+}
+
+impl PlainKind {
+    pub fn group(self) -> &'static str {
+        if self == Self::VirtualMachine { "kubevirt.io" } else { "" }
+    }
+
+    pub fn named(self, name: &str) -> ApplicationRef {
+        ApplicationRef { group: self.group().into(), kind: self.to_string(), name: name.into() }
+    }
+}
+
+/// A Cozystack application, a KubeVirt VirtualMachine, a Pod or a Service, in the attachment's namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "self == oldSelf",
@@ -115,11 +152,17 @@ pub struct Endpoint {
     "rule": "!has(self.allowICMP) || (has(self.method) && self.method == 'PortList')",
     "message": "allowICMP needs method PortList",
 }, {
-    "rule": "!has(self.extraPorts) || (has(self.method) && self.method == 'PortList')",
-    "message": "extraPorts needs method PortList",
+    "rule": "!has(self.extraPorts) || (has(self.method) && (self.method == 'PortList' || self.extraPorts.all(it, has(it.targetPort) || has(it.sourceRanges))))",
+    "message": "extraPorts needs method PortList, or WholeIP and a targetPort or sourceRanges in each entry",
 }, {
     "rule": "!has(self.egress) || has(self.method)",
     "message": "egress needs a method",
+}, {
+    "rule": "!has(self.egressFor) || has(self.method)",
+    "message": "egressFor needs a method",
+}, {
+    "rule": "!has(self.failover) || has(self.method)",
+    "message": "failover needs a method: without one, clients are spread over all ready pods",
 }]))]
 pub struct LoadBalancer {
     /// Mints a claim of this class. With neither this nor claimName, the default class is used.
@@ -147,14 +190,33 @@ pub struct LoadBalancer {
     /// Whether the workload's own connections leave from this address. Absent means Auto.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub egress: Option<Egress>,
-    /// More for PortList to allow: UDP, SCTP and ranges.
+    /// More for PortList to allow: UDP, SCTP, ranges, remapped ports, and ports with clients of their own.
+    /// Under WholeIP an entry only remaps or narrows.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = limits::PORTS_PER_ADDRESS))]
-    pub extra_ports: Vec<PortRange>,
+    pub extra_ports: Vec<PortRule>,
     /// The clients that may reach the address; empty means anyone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Vec<schema::WrittenCidr>", length(max = limits::SOURCE_RANGES_PER_ADDRESS))]
     pub source_ranges: Vec<String>,
+    /// The workload's new outbound flows that leave from this address and not the primary. The oldest attachment that matches wins.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = limits::EGRESS_RULES_PER_WORKLOAD))]
+    pub egress_for: Vec<EgressRule>,
+    /// For an endpoint that selects several workloads. Absent means Never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failover: Option<Failover>,
+}
+
+/// `OnNotReady` moves the address to a ready workload when its holder is not ready. It does not move back.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display, EnumString,
+)]
+#[strum(ascii_case_insensitive)]
+pub enum Failover {
+    #[default]
+    Never,
+    OnNotReady,
 }
 
 /// `Primary` asks to be the workload's outbound address, `Auto` serves if none asks, `Never` declines.
@@ -171,6 +233,8 @@ pub enum Egress {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+// Without this default, Flux would take an object that has no status yet for a ready one.
+#[schemars(extend("default" = { "observedGeneration": -1 }))]
 pub struct EndpointAttachmentStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,

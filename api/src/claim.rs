@@ -17,6 +17,8 @@ pub const ASSOCIATED: &str = "Associated";
     group = "local.sdn.cozystack.io",
     version = "v1alpha1",
     kind = "IPAddressClaim",
+    shortname = "ipclaim",
+    category = "mooring",
     namespaced,
     doc = "A namespace's hold on a public address, whether or not anything uses it.",
     status = "IPAddressClaimStatus",
@@ -72,7 +74,11 @@ impl From<Family> for ClaimFamily {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+// Without this default, Flux would take an object that has no status yet for a ready one.
+#[schemars(extend("default" = { "observedGeneration": -1 }))]
 pub struct IPAddressClaimStatus {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phase: Option<ClaimPhase>,
     /// The resolved class. A change of the default class does not move it.

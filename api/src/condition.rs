@@ -4,6 +4,9 @@ use jiff::Timestamp;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+/// The type of the condition that sums up a claim or an attachment, for `kubectl wait`, Flux and Argo CD.
+pub const READY: &str = "Ready";
+
 /// What a condition says, before it has a time and a generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdict {

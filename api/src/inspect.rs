@@ -8,7 +8,7 @@ use std::{
 use derive_more::{Add, AddAssign};
 use serde::{Deserialize, Serialize};
 
-use crate::{filter::Filter, nat::Datapath};
+use crate::{egress::EgressRule, filter::Filter, nat::Datapath};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -24,6 +24,8 @@ pub struct Mapping {
     pub address: IpAddr,
     pub backend: IpAddr,
     pub egress: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub egress_for: Vec<EgressRule>,
     pub suspended: bool,
     pub filter: Filter,
     /// The interface that the address's host route leads to, if it has one.
@@ -33,6 +35,13 @@ pub struct Mapping {
     /// The interfaces on which the kernel answers ARP or NDP for the address.
     pub announced_on: Vec<String>,
     pub counters: Counters,
+}
+
+impl Mapping {
+    /// What leaves from it, such as `primary` or `tcp/25`.
+    pub fn describe_egress(&self) -> String {
+        crate::egress::describe(self.egress, &self.egress_for)
+    }
 }
 
 /// Traffic since the address's present holder got it on this node.

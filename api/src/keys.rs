@@ -67,8 +67,18 @@ pub mod annotation {
     pub const AUTO_CLAIM: &str = "local.sdn.cozystack.io/auto-claim";
     /// On a delegated Service: `Auto`, `Primary` or `Never`.
     pub const EGRESS: &str = "local.sdn.cozystack.io/egress";
-    /// On a delegated Service: more ports, such as `udp/51820,tcp/30000-30100`.
+    /// On a delegated Service: more ports, such as `udp/51820,tcp/30000-30100,tcp/2222:22@192.0.2.0/24`.
     pub const EXTRA_PORTS: &str = "local.sdn.cozystack.io/extra-ports";
+    /// On a delegated Service: the outbound flows that leave from its address, such as `tcp/25,@192.0.2.0/24`.
+    pub const EGRESS_FOR: &str = "local.sdn.cozystack.io/egress-for";
+    /// On a delegated Service: `Never` or `OnNotReady`.
+    pub const FAILOVER: &str = "local.sdn.cozystack.io/failover";
+    /// On a claim that was minted and then detached: the name of its attachment, by which the plugin still knows it.
+    pub const NAME: &str = "local.sdn.cozystack.io/name";
+    /// On an EndpointSlice of ours: stands for its contents.
+    pub const DIGEST: &str = "local.sdn.cozystack.io/digest";
+    /// How the annotations of external-dns start.
+    pub const EXTERNAL_DNS: [&str; 2] = ["external-dns.alpha.kubernetes.io/", "external-dns.kubernetes.io/"];
     /// On a delegated Service: exactly `"true"` allows every protocol and port.
     pub const WHOLE_IP: &str = "networking.cozystack.io/wholeIP";
     /// On a delegated Service: exactly `"true"` allows echo requests.

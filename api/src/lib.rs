@@ -4,12 +4,14 @@
 #![allow(clippy::duplicated_attributes)]
 
 pub mod address;
+pub mod allowance;
 pub mod attachment;
 pub mod block;
 pub mod claim;
 pub mod class;
 pub mod condition;
 pub mod crd;
+pub mod egress;
 mod family;
 pub mod filter;
 pub mod gateway;
@@ -36,6 +38,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         class::IPAddressClass::crd(),
         address::IPAddress::crd(),
         claim::IPAddressClaim::crd(),
+        allowance::IPAddressAllowance::crd(),
         attachment::EndpointAttachment::crd(),
         nat::NATMap::crd(),
         nat::NATNode::crd(),

@@ -38,6 +38,12 @@ pub fn parse_cidr(text: &str) -> Result<IpNet, ParseError> {
     if net == net.trunc() { Ok(net) } else { Err(ParseError::HostBits(net)) }
 }
 
+/// For a field whose schema is `WrittenCidr`.
+pub(crate) fn written_cidrs<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<IpNet>, D::Error> {
+    let texts: Vec<String> = serde::Deserialize::deserialize(input)?;
+    texts.iter().map(|text| parse_cidr(text).map_err(serde::de::Error::custom)).collect()
+}
+
 /// The addresses from one to another, both included and of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Range {

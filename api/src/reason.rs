@@ -62,6 +62,7 @@ pub enum Reason {
     EndpointLineageMismatch,
     EndpointNotTenantFacing,
     Provisioned,
+    Attached,
     EndpointDetached,
     NothingToPublish,
     DatapathContractUnavailable,

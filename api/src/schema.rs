@@ -35,6 +35,12 @@ pub(crate) struct WrittenCidr;
 }]))]
 pub(crate) struct GoDuration;
 
+/// Drops the CEL rules of a type that a NATMap repeats so often that the API server would not afford them.
+pub(crate) fn without_cel(schema: &mut Schema) {
+    schema.remove("x-kubernetes-validations");
+    schemars::transform::transform_subschemas(&mut without_cel, schema);
+}
+
 pub(crate) fn free_form_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true })
 }

@@ -154,6 +154,7 @@ impl<'a> Contender<'a> {
 fn filter(address: IpAddr) -> Filter {
     let ports = [VM_PORT, 22, 80, 443].into_iter().cartesian_product([Protocol::Tcp, Protocol::Udp]);
     Filter {
+        rules: Vec::new(),
         method: Method::PortList,
         ports: ports.map(|(port, protocol)| PortRange::new(protocol, port, port)).collect(),
         allow_icmp: false,

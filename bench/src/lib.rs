@@ -6,6 +6,7 @@ mod backlog;
 mod bulk;
 mod churn;
 mod contenders;
+mod failover;
 mod frames;
 mod limit;
 mod many_attachments;
@@ -52,6 +53,7 @@ const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("attach-beside-backlog", 3, |rounds| Box::pin(backlog::run(rounds))),
     ("attach-3000", 1, |rounds| Box::pin(many_attachments::run(rounds))),
     ("scale", 7, |rounds| Box::pin(scale::run(rounds))),
+    ("failover", 41, |rounds| Box::pin(failover::run(rounds))),
     ("migration-gap", 41, |rounds| Box::pin(migration::gap(rounds))),
     (NEEDS_QEMU, 20, |rounds| Box::pin(qemu::migrations(rounds))),
 ];

@@ -76,6 +76,9 @@ autoClaim:
 attachments:
   enabled: true
   allocateLoadBalancerNodePorts: false
+  # The annotations of external-dns that an attachment's Service gets from it. A tenant can then ask for any name
+  # that your external-dns manages. Such as [external-dns.alpha.kubernetes.io/hostname, external-dns.alpha.kubernetes.io/ttl].
+  dnsAnnotations: []
   # An application of each kind is published only while this value of its HelmRelease is true.
   # Where its chart has no such value, as up to Cozystack 1.6.2, it is never published.
   guards:

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
-use jiff::SignedDuration;
+use jiff::{Span, SpanRelativeTo};
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
@@ -37,8 +37,9 @@ impl Writing {
 
 pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     // Like kubectl, take a bare zero and no other bare number.
-    let parsed = if text.trim() == "0" { Some(SignedDuration::ZERO) } else { text.trim().parse().ok() };
-    parsed.and_then(|it| it.try_into().ok()).ok_or("write a duration such as 30s or 5m")
+    let parsed = if text.trim() == "0" { Some(Span::new()) } else { text.trim().to_lowercase().parse().ok() };
+    let exact = parsed.and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
+    exact.and_then(|it| it.try_into().ok()).ok_or("write a duration such as 30s, 5m or 2d")
 }
 
 #[derive(Debug, PartialEq)]
@@ -94,6 +95,18 @@ impl Step {
         let metadata: Value = added.into_iter().map(|field| (field, Value::Null)).collect();
         json_patch::merge(&mut object, &json!({ "metadata": metadata, "status": null }));
         Some(object)
+    }
+
+    pub(crate) fn undo_creation(&self) -> Option<Self> {
+        let (resource, object) = (self.resource.clone(), self.object.clone());
+        (self.action == Action::Create).then_some(Self { action: Action::Delete, resource, object })
+    }
+
+    /// `None` unless it patches a `K`.
+    pub(crate) fn before_and_after<K: Kind>(&self) -> Option<(K, K)> {
+        let read = |object| serde_json::from_value(object).ok();
+        matches!(self.action, Action::Patch(_))
+            .then(|| read(json!(self.object)).zip(read(self.outcome()?)))?
     }
 
     /// The UID keeps a patch or a deletion from landing on a successor of the same name.

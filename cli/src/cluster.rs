@@ -193,9 +193,18 @@ impl Answer {
         matches!(self.code, 401 | 403)
     }
 
+    pub(crate) fn is_conflict(&self) -> bool {
+        self.code == 409
+    }
+
     pub(crate) fn is_not_found(&self) -> bool {
         self.code == 404
     }
+}
+
+/// Whether the user is known, and lacks the right.
+pub(crate) fn is_forbidden(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|answer: &Answer| answer.code == 403)
 }
 
 /// Puts kube's errors, which repeat themselves and dump structs, into one sentence.

@@ -12,7 +12,7 @@ use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::Own
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use mooring_api::{
     address::IPAddress,
-    attachment::{EndpointAttachment, PROGRAMMED},
+    attachment::{ApplicationRef, EndpointAttachment, PROGRAMMED},
     claim::{ASSOCIATED, IPAddressClaim},
     condition,
     gateway::Gateway,
@@ -31,6 +31,8 @@ pub(crate) struct Inventory {
     pub(crate) claims: Vec<IPAddressClaim>,
     pub(crate) attachments: Vec<EndpointAttachment>,
     pub(crate) services: Vec<Service>,
+    /// The plain VMs, pods and Services that a command's target may mean.
+    pub(crate) plain: Vec<ApplicationRef>,
 }
 
 /// A kind whose stage is switched off has no objects.
@@ -47,6 +49,7 @@ impl Inventory {
             claims: if_installed(claims)?,
             attachments: if_installed(attachments)?,
             services: services?,
+            plain: Vec::new(),
         })
     }
 
@@ -127,6 +130,12 @@ fn bound(claim: &IPAddressClaim) -> impl Iterator<Item = IpAddr> {
     claim.status.iter().flat_map(|status| &status.addresses).filter_map(|it| parse_address(&it.address).ok())
 }
 
+/// A minted claim has a generated name, and is known by that of the attachment which it has outlived.
+pub(crate) fn known_as(claim: &IPAddressClaim) -> String {
+    let kept = claim.annotations().get(annotation::NAME).and_then(|name| cluster::name(name).ok());
+    kept.unwrap_or_else(|| claim.name_any())
+}
+
 /// The Gateway that a Service was made for.
 pub(crate) fn gateway_of(service: &Service) -> Option<&OwnerReference> {
     service.owner_references().iter().find(|owner| Gateway::is_controller(owner))
@@ -179,6 +188,13 @@ impl<'a> Holding<'a> {
     }
 
     pub(crate) fn name(&self) -> String {
+        match *self {
+            Self { claim: Some(claim), attachment: None, service: None } => known_as(claim),
+            _ => self.own_name(),
+        }
+    }
+
+    fn own_name(&self) -> String {
         self.gateway().cloned().unwrap_or_else(|| key(self.metadata()).1)
     }
 
@@ -190,7 +206,7 @@ impl<'a> Holding<'a> {
             (None, Some(_)) => Part::Service,
             (None, None) => Part::Claim,
         };
-        format!("{part}/{}", self.name())
+        format!("{part}/{}", self.own_name())
     }
 
     /// IPv4 first.
@@ -266,6 +282,7 @@ impl Selector {
         }
         let parts = [
             (Part::Claim, holding.claim.map(ResourceExt::name_any)),
+            (Part::Claim, holding.claim.map(known_as)),
             (Part::Attachment, holding.attachment.map(ResourceExt::name_any)),
             (Part::Service, holding.service.map(ResourceExt::name_any)),
             (Part::Gateway, holding.gateway().cloned()),

@@ -30,7 +30,7 @@ Exit status: 0 done or healthy, 1 failed, 2 wrong usage, 3 written but not ready
 4 a check found a fault.";
 
 const FOR_ADMINS: &str = "this command needs the chart's admin ClusterRole, by default mooring-admin \
-(a tenant reads causes with `kubectl mooring list -o wide`)";
+(a tenant reads causes with `kubectl mooring explain`)";
 
 /// Public addresses for VMs: reserve them, attach them, and see what the nodes do with them.
 #[derive(Parser)]
@@ -48,30 +48,59 @@ struct Arguments {
 enum Command {
     /// List addresses and what they are attached to
     #[command(aliases = ["ls", "get"])]
+    #[command(after_help = "Examples:\n  kubectl mooring list -o wide\n  kubectl mooring list www --watch")]
     List(tenant::List),
     /// Reserve an address, to keep until it is released
+    #[command(
+        after_help = "Examples:\n  kubectl mooring reserve www\n  kubectl mooring reserve mail --family Dual --class premium"
+    )]
     Reserve(tenant::Reserve),
-    /// Attach an address to a VM or another application
+    /// Attach an address to a VM, a pod, a Service or another application
+    #[command(
+        after_help = "Examples:\n  kubectl mooring attach www --to web --port 80,443\n  kubectl mooring attach ssh --new --to vm/web --port 2222:22@192.0.2.0/24\n  kubectl mooring attach mail --to pod/smtp-0 --port 25 --egress-for tcp/25\n  kubectl mooring attach vip --to service/routers --whole-ip --failover"
+    )]
     Attach(tenant::Attach),
+    /// Open more ports of an attached address
+    #[command(
+        after_help = "Examples:\n  kubectl mooring open www --port 8443,udp/443\n  kubectl mooring open www --port 22@192.0.2.0/24"
+    )]
+    Open(tenant::Ports),
+    /// Close ports of an attached address, or close one to some of its clients
+    #[command(
+        after_help = "Examples:\n  kubectl mooring close www --port 80\n  kubectl mooring close www --port 22@192.0.2.0/24"
+    )]
+    Close(tenant::Ports),
     /// Move an address, with its settings, to another application
+    #[command(after_help = "Examples:\n  kubectl mooring move www --to standby")]
     Move(tenant::Move),
     /// Make a VM's own connections leave from this address
+    #[command(after_help = "Examples:\n  kubectl mooring primary mail")]
     Primary(tenant::Primary),
     /// Take an address off its application, and keep it
+    #[command(
+        after_help = "Examples:\n  kubectl mooring detach www\n  kubectl mooring detach 203.0.113.7 --release"
+    )]
     Detach(tenant::Detach),
     /// Give up an address that is not attached
+    #[command(after_help = "Examples:\n  kubectl mooring release www")]
     Release(tenant::Release),
-    /// (admin) Follow an address from its claim to the kernel, and name what is broken
+    /// Follow an address from its claim to its node, for an admin into the kernel, and name what is broken
+    #[command(
+        after_help = "Examples:\n  kubectl mooring explain 203.0.113.7\n  kubectl mooring explain www --from 192.0.2.9 --port 2222"
+    )]
     Explain(admin::Explain),
     /// (admin) Check the controller, the neighbours, the classes, every node and every address
     Doctor,
     /// (admin) Show what a node's kernel holds, with counters and any drift
+    #[command(after_help = "Examples:\n  kubectl mooring node node-1")]
     Node(admin::Node),
     /// (admin) List the connections of an address or a node
+    #[command(after_help = "Examples:\n  kubectl mooring flows 203.0.113.7")]
     Flows(admin::Flows),
     /// (admin) Show the busiest addresses
+    #[command(after_help = "Examples:\n  kubectl mooring top --interval 10s")]
     Top(admin::Top),
-    /// (admin) Show how much of each class is in use
+    /// Show how much of each class is in use; for a tenant, its allowance and its resting addresses
     Classes,
     /// (admin) Check the cluster before the install, and say what taking over from cozy-proxy would change
     Preflight(admin::Preflight),
@@ -107,6 +136,8 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::List(command) => return command.run(cluster, all_namespaces, output).await,
         Command::Reserve(command) => return command.run(cluster, output).await,
         Command::Attach(command) => return command.run(cluster, output).await,
+        Command::Open(command) => return command.run(tenant::Change::Open, cluster, output).await,
+        Command::Close(command) => return command.run(tenant::Change::Close, cluster, output).await,
         Command::Move(command) => return command.run(cluster, output).await,
         Command::Primary(command) => return command.run(cluster, output).await,
         Command::Detach(command) => return command.run(cluster, output).await,
@@ -116,7 +147,10 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Node(command) => command.run(cluster, output).await,
         Command::Flows(command) => command.run(cluster, output).await,
         Command::Top(command) => command.run(cluster, output).await,
-        Command::Classes => admin::classes(cluster, output).await,
+        Command::Classes => match admin::classes(cluster, output).await {
+            Err(error) if cluster::is_forbidden(&error) => return tenant::classes(cluster, output).await,
+            outcome => outcome,
+        },
         Command::Preflight(command) => command.run(cluster, output).await,
         Command::Adopt(command) => command.run(cluster, output).await,
         Command::Backup => admin::backup(cluster, output).await,

@@ -104,17 +104,32 @@ pub(crate) fn error(error: &anyhow::Error) {
     _ = writeln!(anstream::stderr(), "{RED}error:{RED:#} {}", printable(&format!("{error:#}")));
 }
 
+/// As kubectl writes an age, in its two largest units: `1m30s`, `4d23h`.
+pub(crate) fn duration(seconds: i64) -> String {
+    let units = [(86_400, i64::MAX, "d"), (3600, 24, "h"), (60, 60, "m"), (1, 60, "s")];
+    let parts = units.map(|(size, most, unit)| (seconds.max(0) / size % most, unit));
+    let largest = parts.iter().skip_while(|(count, _)| *count == 0).take(2).filter(|(count, _)| *count > 0);
+    Some(largest.map(|(count, unit)| format!("{count}{unit}")).join(""))
+        .filter(|it| !it.is_empty())
+        .unwrap_or("0s".into())
+}
+
 /// A heading, whether the column is shown, and how to fill its cells.
 pub(crate) type Column<'a, Row> = (&'static str, bool, &'a dyn Fn(&Row) -> String);
 
 pub(crate) fn table<Row>(rows: &[Row], columns: &[Column<Row>]) -> Result<()> {
+    table_from(0, rows, columns)
+}
+
+/// Leaves out the first lines, of which the heading is one. They still set the columns' widths.
+pub(crate) fn table_from<Row>(first_line: usize, rows: &[Row], columns: &[Column<Row>]) -> Result<()> {
     let shown = || columns.iter().filter(|(_, is_shown, _)| *is_shown);
     let cell = |text: String| if text.is_empty() { "-".into() } else { printable(&text) };
     let mut table = comfy_table::Table::new();
     table.load_preset(presets::NOTHING).set_header(shown().map(|(heading, ..)| heading));
     table.add_rows(rows.iter().map(|row| shown().map(|(.., fill)| cell(fill(row))).collect_vec()));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
-    write(&table.trim_fmt())
+    write(&table.trim_fmt().lines().skip(first_line).join("\n"))
 }
 
 #[cfg(test)]
@@ -122,6 +137,15 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    #[test]
+    fn durations_are_read_and_written_in_days() {
+        for (written, shown) in
+            [("90s", "1m30s"), (" 2D\r\n", "2d"), ("119h59m", "4d23h"), ("1w", "7d"), ("0", "0s")]
+        {
+            assert_eq!(duration(crate::change::duration(written).unwrap().as_secs() as i64), shown);
+        }
+    }
 
     #[test]
     fn no_format_lets_text_drive_the_terminal_and_data_survives_it() {

@@ -115,6 +115,10 @@ pub(crate) fn service_conditions(service: &Service) -> &[Condition] {
     service.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default()
 }
 
+pub(crate) fn is_programmed(service: &Service) -> bool {
+    condition::is_true(service_conditions(service), PROGRAMMED)
+}
+
 /// A Service that none of our nodes serves has no condition, and so no obstacle.
 pub(crate) fn of_service(service: &Service) -> Option<Obstacle> {
     condition::find(service_conditions(service), PROGRAMMED)?;

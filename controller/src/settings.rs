@@ -4,7 +4,11 @@ use std::{net::IpAddr, str::FromStr};
 
 use clap::{ArgAction, Parser};
 use ipnet::IpNet;
-use mooring_api::{keys::label, network::cilium, range::parse_cidr};
+use mooring_api::{
+    keys::{annotation::EXTERNAL_DNS, label},
+    network::cilium,
+    range::parse_cidr,
+};
 use strum::IntoEnumIterator;
 
 use crate::index::{Key, Kind, Provisioner, Row, Service};
@@ -46,6 +50,9 @@ pub(crate) struct Settings {
     /// A value that must be true in an application of this kind before it is published. May be repeated.
     #[arg(long = "guard", value_name = "KIND=VALUE")]
     pub guards: Vec<Guard>,
+    /// An annotation of external-dns to copy from an attachment to its Service. May be repeated.
+    #[arg(long = "dns-annotation", value_name = "KEY", value_parser = dns_annotation)]
+    pub dns_annotations: Vec<String>,
     /// Give the Services of attachments node ports.
     #[arg(long, action = ArgAction::Set, default_value_t = false)]
     pub allocate_node_ports: bool,
@@ -65,6 +72,15 @@ pub(crate) struct Settings {
     /// The namespace of the Services that park idle Cilium addresses. Tenants must not write there.
     #[arg(long, default_value = "mooring-system")]
     pub cilium_placeholder_namespace: String,
+}
+
+/// Any other annotation could ask an allocator for an address, or change the filter.
+fn dns_annotation(text: &str) -> Result<String, String> {
+    let key = text.trim().to_lowercase();
+    let is_for_dns = EXTERNAL_DNS.iter().any(|prefix| key.starts_with(prefix));
+    is_for_dns
+        .then_some(key)
+        .ok_or_else(|| format!("write one that starts with {}", EXTERNAL_DNS.join(" or ")))
 }
 
 fn namespaced_name(text: &str) -> Result<Key, &'static str> {
@@ -100,19 +116,19 @@ impl Settings {
         let provisions = !self.provisioners.is_empty();
         match kind {
             Kind::Class | Kind::Address | Kind::Claim => true,
-            Kind::ClassCrd => self.ledger,
+            Kind::ClassCrd | Kind::Allowance => self.ledger,
             Kind::Attachment => provisions || self.placement || self.attachments,
-            Kind::AttachmentCrd | Kind::Release => self.attachments,
+            Kind::AttachmentCrd | Kind::Release | Kind::Vm => self.attachments,
             Kind::Definition => self.attachments && !self.guards.is_empty(),
             Kind::Namespace => self.ledger || provisions || self.placement,
             Kind::Service | Kind::Gateway | Kind::ServiceCidr | Kind::BetaServiceCidr => {
                 provisions || self.placement || self.attachments
             }
-            Kind::Slice | Kind::Pod | Kind::Node | Kind::MetalLbPool | Kind::CiliumPool => {
-                provisions || self.placement
-            }
+            Kind::Slice | Kind::Pod => provisions || self.placement || self.attachments,
+            Kind::Vmi => self.placement || self.attachments,
+            Kind::Node | Kind::MetalLbPool | Kind::CiliumPool => provisions || self.placement,
             Kind::Subnet | Kind::CalicoPool | Kind::CiliumNode => provisions || self.placement,
-            Kind::Vmi | Kind::NatMap | Kind::NatNode | Kind::NatConfig | Kind::Lease => self.placement,
+            Kind::NatMap | Kind::NatNode | Kind::NatConfig | Kind::Lease => self.placement,
             Kind::EgressGateway | Kind::CiliumConfig => self.placement,
         }
     }
@@ -122,7 +138,7 @@ impl Settings {
         match kind {
             Kind::Class | Kind::Address | Kind::Claim => self.ledger,
             Kind::Attachment => self.attachments,
-            Kind::Release | Kind::Definition | Kind::Vmi => false,
+            Kind::Release | Kind::Definition | Kind::Vm | Kind::Vmi | Kind::Allowance => false,
             Kind::ServiceCidr | Kind::BetaServiceCidr => false,
             Kind::Subnet | Kind::EgressGateway | Kind::CalicoPool | Kind::CiliumNode => false,
             Kind::Gateway | Kind::MetalLbPool | Kind::CiliumPool => false,

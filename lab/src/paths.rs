@@ -52,6 +52,11 @@ pub fn prometheus() -> PathBuf {
     cache().join("prometheus")
 }
 
+/// The root of Debian's nginx and OpenSSH packages, unpacked.
+pub fn servers() -> PathBuf {
+    cache().join("servers")
+}
+
 /// The root of Debian 13's nft with its libraries, unpacked.
 pub fn newer_nft() -> PathBuf {
     cache().join("nft-trixie")

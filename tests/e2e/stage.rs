@@ -281,6 +281,14 @@ impl Grant {
         self
     }
 
+    /// One for TCP and one for UDP, such as `2222:80@192.0.2.1`.
+    pub(crate) fn entry(mut self, text: &str) -> Self {
+        self.filter
+            .rules
+            .extend(["tcp", "udp"].map(|protocol| format!("{protocol}/{text}").parse().unwrap()));
+        self
+    }
+
     pub(crate) fn with_icmp(mut self) -> Self {
         self.filter.allow_icmp = true;
         self

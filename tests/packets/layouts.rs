@@ -18,12 +18,16 @@ macro_rules! assert_layout {
 fn every_field_is_where_the_layout_v2_has_it() {
     assert_eq!(LAYOUT, "v2");
     assert_layout!(Binding, 56, tag: 0, workload: 8, filter: 16, backend: 24, interface: 40, pod: 44,
-        whole_ip: 48, allow_echo: 49, limits_sources: 50, suspended: 51, slot: 52, migrating: 54);
+        whole_ip: 48, allow_echo: 49, limits_sources: 50, suspended: 51, slot: 52, migrating: 54, has_rules: 55);
+    assert_layout!(PortRule, 16, sources: 0, shift: 8);
+    assert_layout!(EgressKey, 20, backend: 0, list: 16, place: 18);
+    assert_layout!(EgressRule, 32, peers: 0, public: 8, first_port: 24, last_port: 26, protocol: 28);
+    assert_layout!(Ports, 4, peer: 0, local: 2);
     assert_layout!(Backend, 40, workload: 0, address: 8, interface: 24, pod: 28, bridged: 32, sole: 33,
-        slot: 34, lacks_primary: 36);
+        slot: 34, lacks_primary: 36, egress_rules: 37, egress_list: 38);
     assert_layout!(Counters, 144, in_fast_path: 0, in_stack: 16, out_fast_path: 32, drops: 48);
     assert_layout!(FlowKey, 32, workload: 0, peer: 8, local_port: 24, peer_port: 26, protocol: 28, style: 29, alias: 30);
-    assert_layout!(Flow, 32, owner: 0, public: 8, peer_port: 24, filter_stamp: 28);
+    assert_layout!(Flow, 32, owner: 0, public: 8, ports: 24, filter_stamp: 28);
     assert_layout!(Share, 64, workload: 0, held: 8, established: 16, lost: 24, fragments: 32, is_served: 40, has_aliases: 44);
     assert_layout!(Globals, 327_728, secret: 0, buckets: 32, fair_share: 36, generation: 40, hints: 44);
     assert_layout!(Hints, 327_684, ours: 0, hairpin: 65_536, routed_apart: 196_608, routes_shared_until: 327_680);

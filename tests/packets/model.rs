@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use lab::traffic::packet::{ACK, ESP, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP};
 use mooring_ebpf::{Direction, Reason};
 
-use crate::rig::Holding;
+use crate::rig::{EgressMatch, Holding};
 
 pub(crate) const FIN: u8 = 0x01;
 pub(crate) const RST: u8 = 0x04;
@@ -55,6 +55,16 @@ impl Ends {
     /// The port that the backend was shown, read from a packet that reached it.
     pub(crate) fn shown_port(packet: &Packet) -> Option<u16> {
         packet.word(if matches!(packet.protocol, ICMP | ICMPV6) { 4 } else { 0 })
+    }
+
+    /// With the number of its protocol, if that has ports.
+    fn port(&self, port: u16) -> Option<(u8, u16)> {
+        match self.talk {
+            Talk::Tcp => Some((TCP, port)),
+            Talk::Udp => Some((UDP, port)),
+            Talk::Sctp => Some((SCTP, port)),
+            Talk::PingIn | Talk::PingOut | Talk::Esp => None,
+        }
     }
 
     fn is_pong(&self, direction: Direction) -> bool {
@@ -147,33 +157,46 @@ impl Model {
     fn by_outer(&self, outer: Ends) -> Option<usize> {
         let matching =
             self.connections.iter().enumerate().filter(|(_, it)| it.outer == outer && self.is_current(it));
-        matching.min_by_key(|(_, it)| it.inner.peer != outer.peer).map(|(index, _)| index)
+        matching
+            .min_by_key(|(_, it)| (it.inner.peer, it.inner.local.1) != (outer.peer, outer.local.1))
+            .map(|(index, _)| index)
     }
 
     fn by_inner(&self, inner: Ends) -> Option<usize> {
         self.connections.iter().position(|connection| connection.inner == inner)
     }
 
-    fn allow(&self, outer: Ends) -> Result<(), Reason> {
-        let Some(holding) = self.holdings.get(&outer.local.0) else { return Ok(()) };
-        if holding.only_from.is_some_and(|client| client != outer.peer.0) {
+    /// Gives the backend's port.
+    fn allow(&self, outer: Ends) -> Result<u16, Reason> {
+        let Some(holding) = self.holdings.get(&outer.local.0) else { return Ok(outer.local.1) };
+        let called = outer.port(outer.local.1);
+        let rule = called.and_then(|called| holding.rules.get(&called));
+        if rule
+            .and_then(|(_, client)| *client)
+            .or(holding.only_from)
+            .is_some_and(|client| client != outer.peer.0)
+        {
             return Err(Reason::SourceDenied);
         }
-        let lists = |protocol| holding.ports.contains(&(protocol, outer.local.1));
-        let is_listed = match outer.talk {
-            Talk::Tcp => lists(TCP),
-            Talk::Udp => lists(UDP),
-            Talk::Sctp => lists(SCTP),
-            Talk::PingIn => holding.echo,
-            Talk::PingOut | Talk::Esp => false,
-        };
-        if holding.whole || is_listed { Ok(()) } else { Err(Reason::PortClosed) }
+        let is_listed =
+            called.map_or(outer.talk == Talk::PingIn && holding.echo, |it| holding.ports.contains(&it));
+        match rule {
+            Some(&(target, _)) => Ok(target),
+            None if holding.whole || is_listed => Ok(outer.local.1),
+            None => Err(Reason::PortClosed),
+        }
     }
 
-    /// A connection that the peer opened lasts only while the filter would allow it.
-    fn allow_open(&self, index: usize) -> Result<(), Reason> {
-        let Connection { outer, history, .. } = &self.connections[index];
-        if history[0].0 == Direction::In { self.allow(*outer) } else { Ok(()) }
+    /// A connection that the peer opened lasts only while the filter would allow it, and lead it to the same port.
+    fn allow_open(&mut self, index: usize) -> Result<(), Reason> {
+        let Connection { outer, inner, history, .. } = &self.connections[index];
+        if history[0].0 == Direction::In && self.allow(*outer)? != inner.local.1 {
+            if outer.talk == Talk::Udp {
+                self.connections.remove(index);
+            }
+            return Err(Reason::PortClosed);
+        }
+        Ok(())
     }
 
     /// Whether packets to this address are none of ours.
@@ -206,8 +229,7 @@ impl Model {
         if outer.is_pong(Direction::In) && holder.is_some() {
             return Err(Reason::UnknownFlow);
         }
-        self.allow(outer)?;
-        let mut inner = Ends { local: (self.backend, outer.local.1), ..outer };
+        let mut inner = Ends { local: (self.backend, self.allow(outer)?), ..outer };
         if let Some(other) = self.by_inner(inner) {
             if outer.peer.1 != 0 && self.is_current(&self.connections[other]) {
                 inner.peer.1 = spare_port;
@@ -246,13 +268,20 @@ impl Model {
             }
             self.connections.remove(index);
         }
-        if !may_open && (self.holdings.len() > 1 || self.primary.is_none()) {
+        let is_ambiguous = self.holdings.len() > 1 || self.holdings.values().any(Holding::remaps);
+        if !may_open && (is_ambiguous || self.primary.is_none()) {
             return Err(Reason::UnknownFlow);
         }
-        if self.primary.is_none() && inner.talk != Talk::Tcp {
+        let matches = |&(port, peer): &EgressMatch| {
+            port.is_none_or(|port| inner.port(inner.peer.1) == Some(port))
+                && peer.is_none_or(|peer| peer == inner.peer.0)
+        };
+        let by_rule = self.holdings.iter().find(|(_, holding)| holding.egress_for.iter().any(matches));
+        let source = by_rule.map(|(&address, _)| address).or(self.primary);
+        if source.is_none() && inner.talk != Talk::Tcp {
             return Ok((inner, None));
         }
-        let source = self.primary.unwrap_or(self.backend);
+        let source = source.unwrap_or(self.backend);
         if self.is_suspended(source) {
             return Err(Reason::Suspended);
         }
@@ -268,7 +297,7 @@ impl Model {
     }
 
     /// An error from outside, about a packet that left with these ends.
-    pub(crate) fn inbound_error(&self, outer: Ends) -> Fate {
+    pub(crate) fn inbound_error(&mut self, outer: Ends) -> Fate {
         match (self.by_outer(outer), self.holder(outer.local.0)) {
             _ if self.ignores(outer.local.0) => Ok((outer, None)),
             _ if self.is_suspended(outer.local.0) => Err(Reason::Suspended),
@@ -279,7 +308,7 @@ impl Model {
     }
 
     /// An error from the workload's side, about a packet that arrived with these ends.
-    pub(crate) fn outbound_error(&self, inner: Ends) -> Fate {
+    pub(crate) fn outbound_error(&mut self, inner: Ends) -> Fate {
         match self.by_inner(inner) {
             _ if self.holdings.is_empty() => Ok((inner, None)),
             Some(index) if self.is_current(&self.connections[index]) => self.leave_by(index),
@@ -287,7 +316,7 @@ impl Model {
         }
     }
 
-    fn leave_by(&self, index: usize) -> Fate {
+    fn leave_by(&mut self, index: usize) -> Fate {
         let Connection { outer, holder, .. } = self.connections[index];
         if self.is_suspended(outer.local.0) {
             return Err(Reason::Suspended);

@@ -107,9 +107,19 @@ pub(crate) struct Holding {
     pub(crate) ports: Vec<(u8, u16)>,
     pub(crate) only_from: Option<IpAddr>,
     pub(crate) suspended: bool,
+    /// By protocol and public port: the target port, and the only client if it has one of its own.
+    pub(crate) rules: BTreeMap<(u8, u16), (u16, Option<IpAddr>)>,
+    /// The protocol and port, and the peer, of flows that leave from it. Lower addresses' come first.
+    pub(crate) egress_for: Vec<EgressMatch>,
 }
 
+pub(crate) type EgressMatch = (Option<(u8, u16)>, Option<IpAddr>);
+
 impl Holding {
+    pub(crate) fn remaps(&self) -> bool {
+        self.rules.iter().any(|((_, port), (target, _))| port != target)
+    }
+
     pub(crate) fn whole(tag: u64) -> Self {
         Self { tag, whole: true, ..Self::default() }
     }
@@ -326,7 +336,7 @@ impl Rig {
                 interface: BACKENDS,
                 pod: POD,
                 migrating: false.into(),
-                padding: 0,
+                has_rules: (!holding.rules.is_empty()).into(),
                 whole_ip: holding.whole.into(),
                 allow_echo: holding.echo.into(),
                 limits_sources: holding.only_from.is_some().into(),
@@ -336,6 +346,23 @@ impl Rig {
                 .insert(Address::from(public), binding, 0)
                 .unwrap();
         }
+        let mut egress_rules = 0;
+        for (&public, &(port, peer)) in
+            holdings.iter().flat_map(|(public, it)| it.egress_for.iter().map(move |rule| (public, rule)))
+        {
+            let (protocol, port) = port.unwrap_or_default();
+            let rule = EgressRule {
+                peers: self.add_source(peer),
+                public: public.into(),
+                first_port: port,
+                last_port: port,
+                protocol,
+                padding: [0; 3],
+            };
+            let key = Key::new(EgressKey::BITS, EgressKey { backend, list: 7, place: egress_rules });
+            self.map::<LpmTrie<_, EgressKey, EgressRule>>(Table::Egress).insert(&key, rule, 0).unwrap();
+            egress_rules += 1;
+        }
         if let Some(&first) = holdings.keys().next() {
             let entry = Backend {
                 workload,
@@ -344,16 +371,34 @@ impl Rig {
                 lacks_primary: primary.is_none().into(),
                 interface: BACKENDS,
                 pod: POD,
-                sole: (holdings.len() == 1).into(),
+                sole: (holdings.len() == 1 && !holdings[&first].remaps()).into(),
+                egress_rules: egress_rules as u8,
+                egress_list: 7,
                 ..Backend::zeroed()
             };
             self.map::<HashMap<_, Address, Backend>>(Table::Backends).insert(backend, entry, 0).unwrap();
         }
     }
 
+    fn add_source(&mut self, only_from: Option<IpAddr>) -> Tag {
+        only_from.map_or(Tag::NONE, |_| self.add_filter(&Holding { only_from, ..Holding::default() }))
+    }
+
     fn add_filter(&mut self, holding: &Holding) -> Tag {
         self.filters += 1;
         let filter = Tag(self.filters);
+        for (&(protocol, port), &(target, client)) in &holding.rules {
+            let rule = PortRule {
+                sources: self.add_source(client),
+                shift: target.wrapping_sub(port),
+                padding: [0; 6],
+            };
+            let key = Key::new(
+                Rule::HEAD_BITS + 16,
+                Rule::new(filter, Subject::Port { protocol, port: Port::new(port) }),
+            );
+            self.map::<LpmTrie<_, Rule, PortRule>>(Table::PortRules).insert(&key, rule, 0).unwrap();
+        }
         let mut rules: LpmTrie<_, Rule, u8> = self.map(Table::Rules);
         let ports = holding
             .ports

@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeMap};
 
 use lab::traffic::packet::{ACK, IcmpError, Packet, SCTP, SYN, TCP, UDP};
 use mooring_ebpf::Direction;
-use proptest::{collection::vec, prelude::*, sample::select, test_runner::TestRunner};
+use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::TestRunner};
 
 use crate::{
     model::{Ends, FIN, Fate, Model, RST, Talk},
@@ -13,6 +13,8 @@ use crate::{
 
 /// So few that flows meet, and all below any port that a remap may choose.
 const PORTS: [u16; 2] = [53, 80];
+
+type ProtocolPort = (u8, u16);
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -32,6 +34,9 @@ enum Step {
         ports: Vec<(u8, u16)>,
         limited: bool,
         suspended: bool,
+        /// A protocol and port, its target, and the peer that it is kept to.
+        rules: Vec<((u8, u16), u16, Option<usize>)>,
+        egress_for: Vec<(Option<ProtocolPort>, Option<usize>)>,
     },
     Detach(usize),
     Primary(usize),
@@ -78,12 +83,22 @@ fn step() -> impl Strategy<Value = Step> {
         prop::bool::weighted(0.15),
         prop_oneof![4 => Just(Detour::None), 1 => select(&[Detour::LastHop, Detour::Options])],
     );
-    let ports = vec((select(&[TCP, UDP, SCTP]), select(&PORTS)), 0..5);
-    let hold = (0..3_usize, any::<[bool; 3]>(), ports, prop::bool::weighted(0.2), prop::bool::weighted(0.1));
+    let (port, peer) =
+        (|| (select(&[TCP, TCP, UDP, SCTP]), select(&PORTS)), || option::weighted(0.3, 0..2_usize));
+    let rules =
+        (vec((port(), select(&PORTS), peer()), 0..6), vec((option::weighted(0.7, port()), peer()), 0..3));
+    let hold = (
+        0..3_usize,
+        any::<[bool; 3]>(),
+        vec(port(), 0..5),
+        prop::bool::weighted(0.2),
+        prop::bool::weighted(0.1),
+        rules,
+    );
     prop_oneof![
         40 => send.prop_map(|(direction, whom, flags, is_error, detour)| Step::Send { direction, whom, flags, is_error, detour }),
-        3 => hold.prop_map(|(address, [is_new_holder, whole, echo], ports, limited, suspended)| {
-            Step::Hold { address, is_new_holder, whole, echo, ports, limited, suspended }
+        3 => hold.prop_map(|(address, [is_new_holder, whole, echo], ports, limited, suspended, (rules, egress_for))| {
+            Step::Hold { address, is_new_holder, whole, echo, ports, limited, suspended, rules, egress_for }
         }),
         1 => (0..3_usize).prop_map(Step::Detach),
         2 => (0..3_usize).prop_map(Step::Primary),
@@ -103,9 +118,17 @@ fn the_programs_agree_with_the_model() {
         TestRunner::new(seeded(200)).run(&vec(step(), 1..150), agree).unwrap();
         // Agreement means little unless the sequences reach every kind of outcome.
         let seen = seen.into_inner();
-        for kind in
-            ["fast path", "stack", "remapped", "PortClosed", "SourceDenied", "Suspended", "UnknownFlow"]
-        {
+        for kind in [
+            "fast path",
+            "stack",
+            "remapped",
+            "target port",
+            "egress rule",
+            "PortClosed",
+            "SourceDenied",
+            "Suspended",
+            "UnknownFlow",
+        ] {
             assert!(seen.get(kind) >= Some(&20), "too few of {kind} in {seen:?}");
         }
     });
@@ -127,7 +150,17 @@ fn run_steps(rig: &mut Rig, steps: &[Step], seen: &mut BTreeMap<&'static str, u3
                     1;
                 continue;
             }
-            Step::Hold { address, is_new_holder, whole, echo, ports, limited, suspended } => {
+            Step::Hold {
+                address,
+                is_new_holder,
+                whole,
+                echo,
+                ports,
+                limited,
+                suspended,
+                rules,
+                egress_for,
+            } => {
                 let address = cast.public[address];
                 let tag = model
                     .holdings
@@ -135,7 +168,14 @@ fn run_steps(rig: &mut Rig, steps: &[Step], seen: &mut BTreeMap<&'static str, u3
                     .filter(|_| !is_new_holder)
                     .map_or(new_tag, |holding| holding.tag);
                 let only_from = limited.then_some(cast.peers[1]);
-                model.holdings.insert(address, Holding { tag, whole, echo, ports, only_from, suspended });
+                let peer = |peer: Option<usize>| peer.map(|peer| cast.peers[peer]);
+                let rules =
+                    rules.into_iter().map(|(port, target, client)| (port, (target, peer(client)))).collect();
+                let egress_for = egress_for.into_iter().map(|(port, to)| (port, peer(to))).collect();
+                model.holdings.insert(
+                    address,
+                    Holding { tag, whole, echo, ports, only_from, suspended, rules, egress_for },
+                );
             }
             Step::Detach(address) => drop(model.holdings.remove(&cast.public[address])),
             Step::Primary(address) => model.primary = Some(cast.public[address]),
@@ -201,7 +241,7 @@ fn send(
             ..packet
         }
     };
-    let sent = build(ends, ends.local.0);
+    let (sent, connections) = (build(ends, ends.local.0), model.connections.len());
     let outcome = if direction == Direction::In { rig.inbound(&sent) } else { rig.outbound(&sent) };
     let fate: Fate = match (direction, is_error) {
         (Direction::In, false) => {
@@ -223,7 +263,13 @@ fn send(
         Ok((new, _)) => (Outcome::next(&build(new, new.local.0)), "stack"),
     };
     assert_eq!(outcome, expected, "{direction:?} {sent:?}\nwith {:#?}", model.connections);
-    if fate.is_ok_and(|(new, _)| new.peer != ends.peer) { "remapped" } else { kind }
+    let is_new = model.connections.len() > connections && direction == Direction::Out;
+    match fate {
+        Ok((new, _)) if new.peer != ends.peer => "remapped",
+        Ok((new, _)) if new.local.1 != ends.local.1 => "target port",
+        Ok((new, Some(_))) if is_new && Some(new.local.0) != model.primary => "egress rule",
+        _ => kind,
+    }
 }
 
 /// An ICMP error carries SCTP only as far as its ports, as the CRC that follows is checked by nobody.

@@ -1,6 +1,6 @@
 //! From an empty cluster and back with the released files, by every block of the manual in a newcomer's order.
 
-use std::{fs, net::IpAddr, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 use kube::{Api, ResourceExt};
@@ -98,20 +98,6 @@ impl Journey<'_> {
         for page in ["docs/addresses.md", "docs/attachments.md"] {
             self.run(&manual::blocks(page)?, r#"kubectl() { command kubectl "$@" --dry-run=server; }"#)?;
         }
-        let shop = self.0.vm("tenant-a/shop", "node-1").await?;
-        let _servers = (shop.end(Family::IPv4).serve(&[443])?, shop.end(Family::IPv6).serve(&[443])?);
-        self.run(&manual::blocks("README.md")?, "")?;
-        let admin = Plugin::of_cluster_admin(self.0)?;
-        let addresses: Vec<IpAddr> = eventually("the README's attachment works", async || {
-            let mut row = admin.json(0, &format!("list -n {TENANT} attachment/web"))?[0].take();
-            ensure!(row["status"] == "Attached", "{row}");
-            Ok(serde_json::from_value(row["addresses"].take())?)
-        })
-        .await?;
-        ensure!(!addresses.is_empty());
-        for address in addresses {
-            self.0.call(Tcp, (address, 443), shop.name()).await?;
-        }
         Ok(())
     }
 
@@ -122,7 +108,7 @@ impl Journey<'_> {
         };
         self.follow("Remove the chart", folder).await?;
         lab.stop(&Part::Controller)?;
-        assert_eq!(lab.admin.list::<IPAddressClaim>().await?.len(), 3);
+        assert_eq!(lab.admin.list::<IPAddressClaim>().await?.len(), 2);
         let admin = Plugin::of_cluster_admin(lab)?;
         admin.says(4, "doctor", "the chart is gone from mooring-system")?;
 

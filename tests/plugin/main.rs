@@ -9,6 +9,7 @@ mod distributions;
 mod explain;
 mod journey;
 mod pages;
+mod plain;
 mod plugin;
 mod preflight;
 mod proxy;

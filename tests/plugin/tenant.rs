@@ -146,9 +146,7 @@ impl Scene<'_> {
         self.tenant.says(2, "attach www --to web --port 22 --from 192.0.2.7/24", "write 192.0.2.0/24")?;
         self.tenant.says(1, "list -n kube-system", "forbidden")?;
         self.tenant.says(1, "list --context elsewhere", "elsewhere")?;
-        for line in ["explain www", "doctor"] {
-            self.tenant.says(1, line, "by default mooring-admin")?;
-        }
+        self.tenant.says(1, "doctor", "by default mooring-admin")?;
 
         let stopped = self.lab.vm("t/stopped", "node-1").await?;
         self.lab.admin.delete(&stopped.pod).await?;

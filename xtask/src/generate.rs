@@ -63,7 +63,7 @@ fn templates() -> Result<BTreeMap<PathBuf, String>> {
 /// The chart value that switches a kind on.
 fn stage_of(kind: &str) -> Result<&'static str> {
     Ok(match kind {
-        "IPAddressClass" | "IPAddress" | "IPAddressClaim" => "ledger",
+        "IPAddressClass" | "IPAddress" | "IPAddressClaim" | "IPAddressAllowance" => "ledger",
         "EndpointAttachment" => "attachments",
         "NATMap" | "NATNode" | "NATConfig" => "placement",
         _ => bail!("no stage of the chart installs {kind}: add it to xtask/src/generate.rs"),

@@ -71,6 +71,13 @@ pub(crate) fn prometheus(sh: &Shell) -> Result<()> {
     once(&root, || unpack_debian(sh, &root, &packages, Dependencies::None))
 }
 
+/// The real servers that tests run in a guest.
+pub(crate) fn servers(sh: &Shell) -> Result<()> {
+    let _lock = lock_cache()?;
+    let (root, packages) = (paths::servers(), ["nginx", "openssh-server", "openssh-client"]);
+    once(&root, || unpack_debian(sh, &root, &packages, Dependencies::Missing))
+}
+
 /// Returns the program's path.
 pub(crate) fn cargo_deny(sh: &Shell) -> Result<PathBuf> {
     let _lock = lock_cache()?;

@@ -19,6 +19,7 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
     build::everything()?;
     build::test_objects(&sh)?;
     setup::prometheus(&sh)?;
+    setup::servers(&sh)?;
     newer_nft::install(&sh)?;
     release::pack(&sh, &release::Options::default())?;
     if filter.is_none() {

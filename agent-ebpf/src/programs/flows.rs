@@ -1,11 +1,11 @@
-//! Connection tracking on the flow table, and the remapping of client ports that collide.
+//! Connection tracking on the flow table, and the remapping of ports: a target port, or a client's that collides.
 //!
-//! A remapped flow has the key that the backend sees. An alias leads to it from the peer's real port,
+//! A remapped flow has the key that the backend sees. An alias leads to it from the ports on the wire,
 //! and has the same progress and expiry, so that it is evicted no sooner.
 
 use aya_ebpf::helpers;
 use mooring_ebpf::{
-    Address, Arrays, Binding, Cursor, Direction, Flow, Port, Progress, Reason, Slot, Style, Tag,
+    Arrays, Binding, Cursor, Direction, Flow, Port, Ports, Progress, Reason, Slot, Style, Tag,
 };
 
 use crate::{
@@ -43,11 +43,11 @@ pub(crate) fn came_by(flow: &Cursor, binding: &Binding) -> bool {
     flow.flow.owner == binding.tag && flow.key.workload == binding.workload
 }
 
-/// Seeks the flow of `owner` that has the peer's real port in its key. If it was remapped, the key
-/// is changed to the port that the backend is shown. If there is none, the cursor is on whatever has the key.
+/// Seeks the flow of `owner` whose ports on the wire are in the key. If it was remapped, the key
+/// is changed to those that the backend sees. If there is none, the cursor is on whatever has the key.
 #[inline(always)]
-pub(crate) fn find_by_real_port(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
-    if flow.seek(&FlowTable) && flow.flow.owner == owner && flow.flow.peer_port == flow.key.peer_port {
+pub(crate) fn find_by_wire_ports(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
+    if flow.seek(&FlowTable) && flow.flow.owner == owner && flow.flow.ports == flow.key.ports() {
         return true;
     }
     FlowTable.share(flow.slot).is_some_and(|share| share.has_aliases.get() != 0)
@@ -56,22 +56,22 @@ pub(crate) fn find_by_real_port(flow: &mut Cursor, alias: &mut Cursor, owner: Ta
 
 #[inline(never)]
 fn find_by_alias(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
-    let real_port = flow.key.peer_port;
-    if !seek_alias(flow, alias, owner, real_port) {
+    let on_wire = flow.key.ports();
+    if !seek_alias(flow, alias, owner, on_wire) {
         return false;
     }
-    flow.key.peer_port = alias.flow.peer_port;
-    if seek(flow) && flow.flow.owner == owner && flow.flow.peer_port == real_port {
+    flow.key.set_ports(alias.flow.ports);
+    if seek(flow) && flow.flow.owner == owner && flow.flow.ports == on_wire {
         return true;
     }
-    flow.key.peer_port = real_port;
+    flow.key.set_ports(on_wire);
     seek(flow);
     false
 }
 
 #[inline(always)]
-fn seek_alias(flow: &Cursor, alias: &mut Cursor, owner: Tag, real_port: Port) -> bool {
-    (alias.key, alias.slot, alias.now) = (flow.key.alias(owner, real_port), flow.slot, flow.now);
+fn seek_alias(flow: &Cursor, alias: &mut Cursor, owner: Tag, on_wire: Ports) -> bool {
+    (alias.key, alias.slot, alias.now) = (flow.key.alias(owner, on_wire), flow.slot, flow.now);
     seek(alias)
 }
 
@@ -87,13 +87,13 @@ pub(crate) fn set_progress(flow: &mut Cursor, alias: &mut Cursor, progress: Prog
 fn write_progress(flow: &mut Cursor, alias: &mut Cursor, progress: Progress) {
     let expires = progress.expiry(&flow.key, flow.now);
     flow.update(&FlowTable, progress, expires);
-    let Flow { owner, peer_port, .. } = flow.flow;
-    if peer_port != flow.key.peer_port && seek_alias(flow, alias, owner, peer_port) {
+    let Flow { owner, ports, .. } = flow.flow;
+    if ports != flow.key.ports() && seek_alias(flow, alias, owner, ports) {
         alias.update(&FlowTable, progress, expires);
     }
 }
 
-/// Starts an inbound flow, after a seek that did not find it. If the backend could not tell it
+/// Starts an inbound flow to the backend's port `target`, after a seek that did not find it. If the backend could not tell it
 /// from another, the key gets a new peer port.
 #[inline(always)]
 pub(crate) fn open_inbound(
@@ -101,16 +101,21 @@ pub(crate) fn open_inbound(
     alias: &mut Cursor,
     packet: &Packet,
     binding: Option<&Binding>,
+    target: Port,
 ) -> Result<(), Reason> {
-    let (real_port, owner) = (flow.key.peer_port, binding.map_or(Tag::FOREIGN, |it| it.tag));
+    let (on_wire, owner) = (flow.key.ports(), binding.map_or(Tag::FOREIGN, |it| it.tag));
+    if target != on_wire.local {
+        flow.key.local_port = target;
+        seek(flow);
+    }
     if flow.is_found() {
         resolve_clash(flow)?;
     }
     let progress = Progress::opened(Direction::In).after(Direction::In, packet.tcp_flags);
-    flow.flow = Flow::new(owner, packet.destination, real_port);
+    flow.flow = Flow::new(owner, packet.destination, on_wire);
     flow.flow.filter_stamp = binding.map_or(0, Binding::filter_stamp);
     insert(flow, progress)?;
-    if real_port == flow.key.peer_port { Ok(()) } else { add_alias(flow, alias) }
+    if on_wire == flow.key.ports() { Ok(()) } else { add_alias(flow, alias) }
 }
 
 /// Moves the cursor to a key that is free, or frees the one that it has.
@@ -136,23 +141,18 @@ fn resolve_clash(flow: &mut Cursor) -> Result<(), Reason> {
 #[inline(always)]
 fn add_alias(flow: &mut Cursor, alias: &mut Cursor) -> Result<(), Reason> {
     FlowTable.share(flow.slot).inspect(|share| share.has_aliases.set(1));
-    let Flow { owner, peer_port, .. } = flow.flow;
-    if seek_alias(flow, alias, owner, peer_port) {
+    let Flow { owner, ports, .. } = flow.flow;
+    if seek_alias(flow, alias, owner, ports) {
         end(alias);
     }
-    alias.flow = Flow { peer_port: flow.key.peer_port, ..flow.flow };
+    alias.flow = Flow { ports: flow.key.ports(), ..flow.flow };
     insert(alias, flow.header.progress()).inspect_err(|_| end(flow))
 }
 
-/// Starts a flow from the primary, after a seek that did not find it.
+/// Starts an outbound flow from the address that the cursor has been given, after a seek that did not find it.
 #[inline(always)]
-pub(crate) fn open_outbound(
-    flow: &mut Cursor,
-    packet: &Packet,
-    owner: Tag,
-    public: &Address,
-) -> Result<(), Reason> {
-    flow.flow = Flow::new(owner, *public, flow.key.peer_port);
+pub(crate) fn open_outbound(flow: &mut Cursor, packet: &Packet, owner: Tag) -> Result<(), Reason> {
+    (flow.flow.owner, flow.flow.ports, flow.flow.filter_stamp) = (owner, flow.key.ports(), 0);
     insert(flow, Progress::opened(Direction::Out).after(Direction::Out, packet.tcp_flags))
 }
 

@@ -1,11 +1,11 @@
-//! The flow table's loops, as global functions. The verifier checks those once each, and any other function
+//! The loops, as global functions. The verifier checks those once each, and any other function
 //! again at every call, which takes Linux 6.12 past its limit of a million instructions.
 //!
 //! A global function returns an integer, and must allow for a null pointer.
 
-use mooring_ebpf::{Cursor, Progress, Reason};
+use mooring_ebpf::{Address, Cursor, Progress, Reason};
 
-use crate::maps::FlowTable;
+use crate::{egress, maps::FlowTable};
 
 const INSERTED: u32 = 0;
 const OVER_SHARE: u32 = 1;
@@ -25,6 +25,25 @@ pub(crate) fn insert(cursor: &mut Cursor, progress: Progress) -> Result<(), Reas
         OVER_SHARE => Err(Reason::OverShare),
         _ => Err(Reason::Exhausted),
     }
+}
+
+#[inline(always)]
+pub(crate) fn choose_egress(cursor: &mut Cursor, backend: &Address, list: u16, places: u8) -> bool {
+    // SAFETY: the pointers come from references.
+    unsafe { choose_source(cursor, backend, list.into(), places.into()) != 0 }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn choose_source(
+    cursor: *mut Cursor,
+    backend: *const Address,
+    list: u32,
+    places: u32,
+) -> u32 {
+    // SAFETY: the caller lends both.
+    let lent = unsafe { cursor.as_mut().zip(backend.as_ref()) };
+    lent.is_some_and(|(cursor, backend)| egress::choose(cursor, backend, list as u16, places)).into()
 }
 
 #[unsafe(no_mangle)]

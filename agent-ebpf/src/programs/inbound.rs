@@ -137,7 +137,7 @@ fn track_foreign(skb: &Skb, scratch: &mut Scratch, workload: Tag, slot: Slot) ->
     track(skb, scratch, workload, slot, None)
 }
 
-/// Finds the packet's flow, or opens one if the filter agrees, and shows the backend that flow's port.
+/// Finds the packet's flow, or opens one if the filter agrees, and shows the backend that flow's ports.
 /// A foreign flow has no `binding`, and so no filter.
 #[inline(always)]
 fn track(
@@ -149,7 +149,7 @@ fn track(
 ) -> Result<(), Reason> {
     flows::set_key(scratch, workload, slot, Direction::In);
     let Scratch { flow, alias, .. } = scratch.reload();
-    let is_found = flows::find_by_real_port(flow, alias, binding.map_or(Tag::FOREIGN, |it| it.tag));
+    let is_found = flows::find_by_wire_ports(flow, alias, binding.map_or(Tag::FOREIGN, |it| it.tag));
     let Scratch { packet, inner, flow, alias, .. } = scratch.reload();
     let is_error = packet.kind == Kind::IcmpError;
     if is_found {
@@ -157,22 +157,23 @@ fn track(
         // An ICMP error neither opens a flow nor keeps one alive (RFC 5508, REQ-6).
         if is_error {
             let backend = binding.map_or(&packet.destination, |binding| &binding.backend);
-            return rewrite::inner_packet(skb, inner, Side::Source, backend, flow.key.peer_port);
+            return rewrite::inner_packet(skb, inner, Side::Source, backend, flow.key.ports());
         }
         let mut progress = flow.header.progress();
         // A SYN asks for a new connection, unless it crosses the workload's own.
         if packet.tcp_flags.opens() && !(progress.is_opening() && progress.opener() == Direction::Out) {
-            binding.map_or(Ok(()), |binding| filter::check(&flow.key, binding))?;
+            binding.map(|binding| filter::check(&flow.key, packet.destination_port, binding)).transpose()?;
             progress = if progress.is_closed() { Progress::opened(Direction::In) } else { progress };
         }
         flows::set_progress(flow, alias, progress.after(Direction::In, packet.tcp_flags));
     } else if is_error || binding.is_some_and(|binding| opens_nothing(packet, binding)) {
         return Err(Reason::UnknownFlow);
     } else {
-        binding.map_or(Ok(()), |binding| filter::check(&flow.key, binding))?;
-        flows::open_inbound(flow, alias, packet, binding)?;
+        let called = flow.key.local_port;
+        let target = binding.map_or(Ok(called), |binding| filter::check(&flow.key, called, binding))?;
+        flows::open_inbound(flow, alias, packet, binding, target)?;
     }
-    rewrite::port(skb, packet, Side::Source, flow.key.peer_port)
+    rewrite::ports(skb, packet, Side::Destination, flow.key.ports())
 }
 
 /// The rest of a migrating workload's connection waits for its entry. With a guessed port, the workload would reset it.

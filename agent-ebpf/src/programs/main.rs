@@ -6,6 +6,7 @@
 
 mod checksum;
 mod cpu_cache;
+mod egress;
 mod fast_path;
 mod filter;
 mod flows;

@@ -6,8 +6,8 @@ use aya_ebpf::{
     maps::{Array, DevMapHash, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, lpm_trie::Key},
 };
 use mooring_ebpf::{
-    Address, Arrays, Backend, Binding, Bucket, Counters, Cursor, Globals, Hints, MAX_ADDRESSES, Reason,
-    Record, Rule, Share, Slot, Subject, Tag, Traffic,
+    Address, Arrays, Backend, Binding, Bucket, Counters, Cursor, EgressKey, EgressRule, Globals, Hints,
+    MAX_ADDRESSES, Port, PortRule, Reason, Record, Rule, Share, Slot, Subject, Tag, Traffic,
 };
 
 use crate::{
@@ -25,6 +25,13 @@ static BACKENDS: HashMap<Address, Backend> = HashMap::pinned(MAX_ADDRESSES, BPF_
 // A trie takes memory only for what it holds, and the API's limits bound that.
 #[map]
 static RULES: LpmTrie<Rule, u8> = LpmTrie::pinned(u32::MAX, 0);
+
+#[map]
+static PORT_RULES: LpmTrie<Rule, PortRule> = LpmTrie::pinned(u32::MAX, 0);
+
+// A hash table would take memory from the start, and have a limit that tenants share.
+#[map]
+static EGRESS: LpmTrie<EgressKey, EgressRule> = LpmTrie::pinned(u32::MAX, 0);
 
 #[map]
 static INSIDE: LpmTrie<Address, u8> = LpmTrie::pinned(u32::MAX, 0);
@@ -170,6 +177,16 @@ fn is_in_hairpin_cidr(peer: &Address) -> bool {
 #[inline(always)]
 pub(crate) fn filter_contains(filter: Tag, subject: Subject) -> bool {
     RULES.get(Key::new(Rule::BITS, Rule::new(filter, subject))).is_some()
+}
+
+#[inline(always)]
+pub(crate) fn port_rule(filter: Tag, protocol: u8, port: Port) -> Option<&'static PortRule> {
+    PORT_RULES.get(Key::new(Rule::BITS, Rule::new(filter, Subject::Port { protocol, port })))
+}
+
+#[inline(always)]
+pub(crate) fn egress_rule(backend: &Address, list: u16, place: u16) -> Option<&'static EgressRule> {
+    EGRESS.get(Key::new(EgressKey::BITS, EgressKey { backend: *backend, list, place }))
 }
 
 #[inline(always)]

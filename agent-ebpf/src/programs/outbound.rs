@@ -1,9 +1,10 @@
-//! Packets on their way from a workload: SNAT to their flow's address, or else to the egress primary.
+//! Packets on their way from a workload: SNAT to their flow's address, which for a new flow an egress rule or the primary gives.
 
 use mooring_ebpf::{Backend, Direction, Reason, Tag, mark, protocol};
 
 use crate::{
     Outcome, Verdict, drop_for, fast_path, filter, finish, flows,
+    global_functions::choose_egress,
     maps::{self, FlowTable, Scratch},
     packet::{self, Kind, Side},
     recent::{self, RecentBinding},
@@ -72,7 +73,7 @@ enum Source {
     Untracked,
 }
 
-/// Puts the cursor on the packet's flow, or on a new one from the primary.
+/// Puts the cursor on the packet's flow, or on a new one.
 #[inline(always)]
 fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reason> {
     flows::set_key(scratch, backend.workload, backend.slot, Direction::Out);
@@ -102,17 +103,24 @@ fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reas
     if is_error || (!opens && !is_surely_the_primarys) {
         return Err(Reason::UnknownFlow);
     }
-    let primary = recent::binding(&backend.address, backend.interface);
-    match primary
-        .filter(|recent| recent.binding.workload == backend.workload && !backend.lacks_primary.is_set())
-    {
+    let is_by_rule = backend.egress_rules != 0
+        && choose_egress(flow, &packet.source, backend.egress_list, backend.egress_rules);
+    if !is_by_rule {
+        flow.flow.public = backend.address;
+    }
+    let source = recent::binding(&flow.flow.public, backend.interface);
+    match source.filter(|it| {
+        it.binding.workload == backend.workload && (is_by_rule || !backend.lacks_primary.is_set())
+    }) {
         Some(recent) if recent.binding.suspended.is_set() => Err(Reason::Suspended),
-        Some(recent) => flows::open_outbound(flow, packet, recent.binding.tag, &backend.address)
-            .map(|()| Source::Public(recent)),
-        None if opens => {
+        Some(recent) => {
+            flows::open_outbound(flow, packet, recent.binding.tag).map(|()| Source::Public(recent))
+        }
+        None if opens && !is_by_rule => {
             // The rest of a connection needs an entry to pass. Should there be no room now, the answer makes one.
             if packet.protocol == protocol::TCP {
-                let _ = flows::open_outbound(flow, packet, Tag::FOREIGN, &packet.source);
+                flow.flow.public = packet.source;
+                let _ = flows::open_outbound(flow, packet, Tag::FOREIGN);
             }
             Ok(Source::Untracked)
         }
@@ -125,7 +133,7 @@ fn send(skb: &Skb, scratch: &mut Scratch, recent: &mut RecentBinding) -> Result<
     if recent.binding.suspended.is_set() {
         return Err(Reason::Suspended);
     }
-    filter::check_open_flow(&scratch.flow, &recent.binding)?;
+    filter::check_open_flow(&mut scratch.flow, &recent.binding)?;
     advance(skb, scratch)?;
     if let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), recent).filter(|hop| hop.is_uplink()) {
         let Scratch { packet, flow, .. } = scratch.reload();
@@ -143,15 +151,15 @@ fn send(skb: &Skb, scratch: &mut Scratch, recent: &mut RecentBinding) -> Result<
     Ok(Outcome::OutStack)
 }
 
-/// Notes the packet in its flow, and gives the peer its real port back. An ICMP error's
+/// Notes the packet in its flow, and gives it the ports that the peer knows. An ICMP error's
 /// inner packet also gets back the address that the peer used.
 #[inline(always)]
 fn advance(skb: &Skb, scratch: &mut Scratch) -> Result<(), Reason> {
     let Scratch { packet, inner, flow, alias, .. } = scratch;
     if packet.kind == Kind::IcmpError {
         let called = if flow.flow.owner == Tag::FOREIGN { &inner.destination } else { &flow.flow.public };
-        return rewrite::inner_packet(skb, inner, Side::Destination, called, flow.flow.peer_port);
+        return rewrite::inner_packet(skb, inner, Side::Destination, called, flow.flow.ports);
     }
     flows::set_progress(flow, alias, flow.header.progress().after(Direction::Out, packet.tcp_flags));
-    rewrite::port(skb, packet, Side::Destination, flow.flow.peer_port)
+    rewrite::ports(skb, packet, Side::Source, flow.flow.ports)
 }

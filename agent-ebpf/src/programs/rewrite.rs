@@ -4,7 +4,7 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use mooring_ebpf::{
-    Address, Port, Reason,
+    Address, Port, Ports, Reason,
     headers::{ICMP_LEN, Ipv4, Ipv6, offset},
     protocol,
 };
@@ -60,9 +60,15 @@ fn update_pseudo_header(skb: &Skb, packet: &Packet, delta: Delta) -> Result<(), 
     }
 }
 
-/// Changes the port or echo identifier of `side`, if it differs.
+/// Changes the ports or the echo identifier, if they differ. `local` is the workload's side.
 #[inline(always)]
-pub(crate) fn port(skb: &Skb, packet: &Packet, side: Side, new: Port) -> Result<(), Reason> {
+pub(crate) fn ports(skb: &Skb, packet: &Packet, local: Side, new: Ports) -> Result<(), Reason> {
+    port(skb, packet, local.opposite(), new.peer)?;
+    port(skb, packet, local, new.local)
+}
+
+#[inline(always)]
+fn port(skb: &Skb, packet: &Packet, side: Side, new: Port) -> Result<(), Reason> {
     if port_of(packet, side) == new { Ok(()) } else { remap(skb, packet, side, new) }
 }
 
@@ -75,21 +81,27 @@ fn remap(skb: &Skb, packet: &Packet, side: Side, new: Port) -> Result<(), Reason
     }
 }
 
-/// In an ICMP error's inner packet, changes the address of `side` and the port of the other.
-#[inline(never)]
+/// In an ICMP error's inner packet, changes the ports, and the address of the workload's `side`.
+#[inline(always)]
 pub(crate) fn inner_packet(
     skb: &Skb,
     inner: &Packet,
     side: Side,
     address: &Address,
-    peer_port: Port,
+    ports: Ports,
 ) -> Result<(), Reason> {
+    // A call has five registers for its arguments, so the ports share one.
+    rewrite_inner(skb, inner, side, address, bytemuck::cast(ports))
+}
+
+#[inline(never)]
+fn rewrite_inner(skb: &Skb, inner: &Packet, side: Side, address: &Address, ports: u32) -> Result<(), Reason> {
+    let ports: Ports = bytemuck::cast(ports);
     let address_delta = store_address(skb, inner, side, address)?;
-    let peer = side.opposite();
-    let port_delta = match port_of(inner, peer) == peer_port {
-        true => Delta::NONE,
-        false => store_port(skb, inner, peer, peer_port)?,
+    let store = |side, new| {
+        if port_of(inner, side) == new { Ok(Delta::NONE) } else { store_port(skb, inner, side, new) }
     };
+    let port_delta = store(side.opposite(), ports.peer)? + store(side, ports.local)?;
     // The checksum of an inner IPv4 header has already cancelled its change.
     let mut total = if inner.is_v6 { address_delta + port_delta } else { port_delta };
     if let Some(at) = checksum_at(inner).filter(|at| at + 2 <= inner.end) {

@@ -14,7 +14,7 @@ use super::{
     delta::{Changes, Delta, unmatched},
     fastpath::{Entry, Hook, Object, entries},
     kernel::{Kernel, Reading, Write},
-    netfilter::{Element, Ruleset, Survey, elements},
+    netfilter::{Element, Ruleset, Survey, elements, read_back},
     routing::Phase,
 };
 use crate::{
@@ -86,7 +86,7 @@ impl<K: Kernel> Dataplane<K> {
     }
 
     pub(super) fn observe(&mut self, mut reading: Reading) {
-        self.in_netfilter = elements::bindings(&reading.tables.elements).into();
+        self.in_netfilter = read_back::bindings(&reading.tables.elements).into();
         self.held = match self.datapath {
             Datapath::Ebpf => entries::bindings(&reading.entries).into(),
             Datapath::Nftables => self.in_netfilter.clone(),

@@ -15,6 +15,8 @@ pub(crate) fn entry(address: &str) -> Entry {
         digest: String::new(),
         filter: Filter::default(),
         egress: false,
+        egress_for: Vec::new(),
+        egress_rank: None,
         suspended: false,
         announce: Announce::L2,
         contested: false,

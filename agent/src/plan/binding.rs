@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use mooring_api::{
     Family,
+    egress::EgressRule,
     filter::Filter,
     nat::{Entry, Workload},
 };
@@ -23,6 +24,8 @@ pub(crate) struct Binding {
     /// In the form that [`Filter::normalised`] gives.
     pub(crate) filter: Filter,
     pub(crate) egress: bool,
+    /// By their places among those of the backend.
+    pub(crate) egress_for: BTreeMap<u8, EgressRule>,
     pub(crate) suspended: bool,
     /// Whether other nodes serve it too.
     pub(crate) migrating: bool,
@@ -38,6 +41,7 @@ impl Binding {
             workload: workload_tag(workload),
             filter: entry.filter.normalised(Family::of(entry.address)),
             egress: entry.egress,
+            egress_for: entry.egress_rules(),
             suspended: entry.suspended,
             migrating: false,
         }
@@ -53,6 +57,7 @@ impl Binding {
             workload,
             filter: Filter::default(),
             egress: false,
+            egress_for: BTreeMap::new(),
             suspended: false,
             migrating: false,
         }

@@ -5,7 +5,8 @@ use std::{net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 use mooring_api::{
     Family,
-    filter::{Filter, Method, PortRange, Protocol},
+    egress::EgressRule,
+    filter::{Filter, Method, PortRange, PortRule, Protocol},
     nat::*,
 };
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
@@ -121,26 +122,45 @@ pub(crate) fn any_address() -> impl Strategy<Value = IpAddr> {
     })
 }
 
-pub(crate) fn any_filter() -> impl Strategy<Value = Filter> {
+fn any_ports() -> impl Strategy<Value = PortRange> {
     let ports = (any_protocol(), any_port(), proptest::option::of(any_port()));
-    let ports = ports.prop_map(|(protocol, port, end_port)| PortRange { protocol, port, end_port });
-    let range = (any_address(), prop_oneof![0..6_u8, Just(32)])
-        .prop_map(|(address, len)| IpNet::new(address, len).unwrap());
-    (any::<(bool, bool)>(), vec(ports, 0..8), vec(range, 0..4)).prop_map(
-        |((is_whole, allow_icmp), ports, source_ranges)| Filter {
+    ports.prop_map(|(protocol, port, end_port)| PortRange { protocol, port, end_port })
+}
+
+fn any_ranges() -> impl Strategy<Value = Vec<IpNet>> {
+    let range = (any_address(), prop_oneof![0..6_u8, Just(32)]);
+    vec(range.prop_map(|(address, len)| IpNet::new(address, len).unwrap()), 0..4)
+}
+
+pub(crate) fn any_filter() -> impl Strategy<Value = Filter> {
+    let rule = (any_protocol(), any_port(), 0..4_u16, proptest::option::of(any_port()), any_ranges());
+    let rule = rule.prop_map(|(protocol, port, more, target_port, source_ranges)| PortRule {
+        protocol,
+        port,
+        end_port: Some(port.saturating_add(more)),
+        target_port,
+        source_ranges,
+    });
+    (any::<(bool, bool)>(), vec(any_ports(), 0..8), any_ranges(), vec(rule, 0..6)).prop_map(
+        |((is_whole, allow_icmp), ports, source_ranges, rules)| Filter {
             method: if is_whole { Method::WholeIP } else { Method::PortList },
             ports,
             allow_icmp,
             source_ranges,
+            rules,
         },
     )
 }
 
 pub(crate) fn any_binding() -> impl Strategy<Value = Binding> {
     let ends = proptest::sample::select(&[("203.0.113.1", "10.244.0.5"), ("2001:db8::1", "fd00::5")]);
-    (ends, any_filter(), any::<(bool, bool)>()).prop_map(
-        |((public, backend), filter, (egress, suspended))| {
-            let entry = Entry { filter, egress, suspended, ..entry(public) };
+    let whole_protocol = any_protocol().prop_map(|protocol| PortRange::new(protocol, 0, u16::MAX));
+    let rule = (proptest::option::of(prop_oneof![any_ports(), whole_protocol]), any_ranges());
+    let rules = vec(rule.prop_map(|(ports, to)| EgressRule::new(ports, to)), 0..4);
+    (ends, any_filter(), any::<(bool, bool)>(), rules, 0..32_u8).prop_map(
+        |((public, backend), filter, (egress, suspended), egress_for, rank)| {
+            let entry =
+                Entry { filter, egress, suspended, egress_for, egress_rank: Some(rank), ..entry(public) };
             Binding::new(&map("a", backend, []).spec.workload, &entry, ip(backend))
         },
     )

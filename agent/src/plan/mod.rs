@@ -125,6 +125,7 @@ pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
     }
     plan.keep_primaries_while_tentative(inputs);
     plan.keep_one_primary_each();
+    plan.settle_egress_rules();
     if inputs.datapath == Datapath::Nftables {
         routing::add_pod_routes(&mut plan, inputs.host);
     }
@@ -326,6 +327,16 @@ impl Plan {
         let mut with_primary = AHashSet::new();
         for binding in Arc::make_mut(&mut self.bindings).values_mut().filter(|binding| binding.egress) {
             binding.egress = with_primary.insert(binding.backend);
+        }
+    }
+
+    /// No rule may get a workload round its suspended primary. Should a NATMap give a place twice, the lowest address has it.
+    fn settle_egress_rules(&mut self) {
+        let suspended = self.bindings.values().filter(|it| it.egress && it.suspended);
+        let stopped: AHashSet<_> = suspended.map(|it| it.backend).collect();
+        let mut taken = AHashSet::new();
+        for Binding { backend, egress_for, .. } in Arc::make_mut(&mut self.bindings).values_mut() {
+            egress_for.retain(|&place, _| !stopped.contains(backend) && taken.insert((*backend, place)));
         }
     }
 }

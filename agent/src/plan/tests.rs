@@ -1,5 +1,5 @@
 use mooring_api::{
-    filter::{Filter, Method, Protocol},
+    filter::{Call, Filter, PortRule, Protocol},
     nat::{Announce, FailureReason::*, NATMap, Role},
 };
 use proptest::prelude::*;
@@ -236,14 +236,19 @@ fn tags_are_those_of_the_first_layout() {
     assert_eq!((binding.tag, binding.workload), (Tag(0xc3b5_334b_8b59_5764), Tag(0x5fd3_e68b_25b8_6401)));
 }
 
-fn allows(filter: &Filter, client: IpAddr, protocol: Protocol, port: u16) -> bool {
-    let is_listed = filter
-        .ports
-        .iter()
-        .any(|range| range.protocol == protocol && (range.port..=range.last()).contains(&port));
-    let may_call =
-        filter.source_ranges.is_empty() || filter.source_ranges.iter().any(|range| range.contains(&client));
-    may_call && (filter.method == Method::WholeIP || is_listed)
+/// The guest's port for a call, if it is admitted. Of rules that overlap, the first counts.
+fn verdict(filter: &Filter, client: IpAddr, protocol: Protocol, port: u16) -> Option<Call> {
+    let (plain, rules): (Vec<_>, Vec<_>) = filter.rules.iter().cloned().partition(PortRule::is_plain);
+    let ports = filter.ports.iter().copied().chain(plain.iter().map(PortRule::range)).collect();
+    let mut sound = Filter { ports, rules: Vec::new(), ..filter.clone() };
+    for rule in rules {
+        let entries = sound.rules.iter().chain([&rule]).cloned();
+        let is_new = !sound.rules.contains(&rule);
+        if is_new && Filter::default().with_entries(entries).is_ok() {
+            sound.rules.push(rule);
+        }
+    }
+    sound.judge(client, Call::Port(protocol, port)).ok()
 }
 
 proptest! {
@@ -256,7 +261,7 @@ proptest! {
     ) {
         for (client, protocol, port) in calls {
             let normal = filter.normalised(Family::of(client));
-            prop_assert_eq!(allows(&normal, client, protocol, port), allows(&filter, client, protocol, port));
+            prop_assert_eq!(verdict(&normal, client, protocol, port), verdict(&filter, client, protocol, port));
             prop_assert_eq!(&normal.normalised(Family::of(client)), &normal);
         }
     }

@@ -13,6 +13,8 @@ use crate::schema;
     group = "local.sdn.cozystack.io",
     version = "v1alpha1",
     kind = "NATConfig",
+    shortname = "nconfig",
+    category = "mooring-admin",
     doc = "The address ranges that every agent must know.",
     validation = Rule::new("self.metadata.name == 'cluster'").message("the only NATConfig is named cluster"),
     status = "NATConfigStatus",

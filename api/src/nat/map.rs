@@ -1,11 +1,11 @@
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, condition::Condition, filter::Filter, limits, schema};
+use crate::{Family, condition::Condition, egress::EgressRule, filter::Filter, limits, schema};
 
 /// The type of the condition that says whether a node's kernel holds what was asked.
 pub const PROGRAMMED: &str = "Programmed";
@@ -16,6 +16,8 @@ pub const PROGRAMMED: &str = "Programmed";
     group = "local.sdn.cozystack.io",
     version = "v1alpha1",
     kind = "NATMap",
+    shortname = "nmap",
+    category = "mooring-admin",
     doc = "The public addresses of one workload on one node.",
     status = "NATMapStatus",
     selectable = ".spec.nodeName",
@@ -125,6 +127,14 @@ pub struct Entry {
     /// Whether the workload's new outbound flows of this family leave from this address.
     #[serde(default)]
     pub egress: bool,
+    /// The new outbound flows that leave from this address even if it is not the primary.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = limits::EGRESS_RULES_PER_WORKLOAD), transform = schema::without_cel)]
+    pub egress_for: Vec<EgressRule>,
+    /// The place of the first of those among the workload's rules of this family. The first that matches wins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = limits::EGRESS_RULES_PER_WORKLOAD))]
+    pub egress_rank: Option<u8>,
     /// Whether the address's traffic is stopped both ways, open flows included.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspended: bool,
@@ -137,6 +147,15 @@ pub struct Entry {
     /// address, or else those with a default route.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub interfaces: Vec<String>,
+}
+
+impl Entry {
+    /// By their places, in their normal form.
+    pub fn egress_rules(&self) -> BTreeMap<u8, EgressRule> {
+        let places = self.egress_rank.unwrap_or(0)..limits::EGRESS_RULES_PER_WORKLOAD as u8;
+        let rules = self.egress_for.iter().filter_map(|rule| rule.normalised(Family::of(self.address)));
+        places.zip(rules).collect()
+    }
 }
 
 /// A Service in the workload's namespace.

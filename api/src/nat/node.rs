@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
     group = "local.sdn.cozystack.io",
     version = "v1alpha1",
     kind = "NATNode",
+    shortname = "nnode",
+    category = "mooring-admin",
     doc = "An agent's report on itself and its node.",
     status = "NATNodeStatus",
     derive = "PartialEq",

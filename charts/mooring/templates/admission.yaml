@@ -58,6 +58,34 @@ spec:
   "validationActions" (list "Deny")) }}
 {{- end }}
 
+{{- if .Values.attachments.enabled }}
+---
+# Such an attachment skips the check of an application's lineage, so it could publish any pod of its namespace.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ include "mooring.name" . }}-plain-references
+  labels:
+    {{- include "mooring.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [{{ $group }}], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [endpointattachments]}
+  matchConditions:
+    - name: changes-a-plain-reference
+      # By the group, since `endpoint: null` counts as present here and as absent everywhere else.
+      expression: "object.spec.applicationRef.group in ['', 'kubevirt.io'] && (oldObject == null || oldObject.spec != object.spec)"
+  validations:
+    - expression: authorizer.group('').resource('services').namespace(request.namespace).check('create').allowed()
+      message: >-
+        only those who may create Services in this namespace may attach a VirtualMachine, Pod or Service:
+        name an application and its endpoint, or ask an admin
+      reason: Forbidden
+---
+{{ include "mooring.binding" (dict "root" . "name" "plain-references" "spec" (dict "validationActions" (list "Deny"))) }}
+{{- end }}
+
 {{- with .Values.admissionPolicy }}
 {{- if .enabled }}
 {{- $exempt := include "mooring.isAllowed" $ }}

@@ -40,14 +40,14 @@ rules:
   {{- end }}
   {{- if or $provisions $placement $attachments }}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   - {apiGroups: [gateway.networking.k8s.io], resources: [gateways], verbs: [list, watch]}
   {{- end }}
   {{- if or $provisions $placement }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services/status], verbs: [patch]}
-  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [kubeovn.io], resources: [subnets], verbs: [list, watch]}
   - {apiGroups: [metallb.io], resources: [ipaddresspools], verbs: [get, list, watch]}
   - {apiGroups: [cilium.io], resources: [ciliumloadbalancerippools, ciliumnodes], verbs: [list, watch]}
@@ -58,6 +58,7 @@ rules:
   {{- if $ledger }}
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressclasses, ipaddressclaims], verbs: [patch]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddresses], verbs: [delete]}
+  - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressallowances], verbs: [get, list, watch, create, patch, delete]}
   {{- end }}
   {{- if $provisions }}
   - {apiGroups: [""], resources: [services], verbs: [patch]}
@@ -66,6 +67,8 @@ rules:
   {{- end }}
   {{- if $attachments }}
   - {apiGroups: [""], resources: [services], verbs: [create, patch, delete]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, create, patch]}
+  - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get, list, watch]}
   - {apiGroups: [cozystack.io], resources: [applicationdefinitions], verbs: [list, watch]}
   - {apiGroups: [helm.toolkit.fluxcd.io], resources: [helmreleases], verbs: [get, list, watch]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressclaims], verbs: [create, patch, delete]}
@@ -73,8 +76,10 @@ rules:
   - {apiGroups: [local.sdn.cozystack.io], resources: [endpointattachments], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [endpointattachments/status], verbs: [patch]}
   {{- end }}
-  {{- if $placement }}
+  {{- if or $placement $attachments }}
   - {apiGroups: [kubevirt.io], resources: [virtualmachineinstances], verbs: [list, watch]}
+  {{- end }}
+  {{- if $placement }}
   - {apiGroups: [local.sdn.cozystack.io], resources: [natmaps], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [natconfigs], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [natconfigs/status], verbs: [patch]}

@@ -60,6 +60,9 @@ spec:
             - {{ print "--agent-namespace=" .Release.Namespace | quote }}
             - --reuse-idle-claims={{ .Values.autoClaim.reuseIdleClaims }}
             - --allocate-node-ports={{ .Values.attachments.allocateLoadBalancerNodePorts }}
+            {{- range .Values.attachments.dnsAnnotations }}
+            - {{ print "--dns-annotation=" . | quote }}
+            {{- end }}
             {{- range .Values.attachments.guards }}
             {{- $kind := required "each of attachments.guards needs a kind" .kind }}
             {{- $value := required "each of attachments.guards needs a requireValue" .requireValue }}

@@ -8,6 +8,9 @@ rules:
   - apiGroups: [local.sdn.cozystack.io]
     resources: [ipaddressclaims, endpointattachments]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressallowances], verbs: [get, list, watch]}
+  # The plugin finds applications, and where an address is served, by their Services.
+  - {apiGroups: [""], resources: [services], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -18,6 +21,9 @@ rules:
   - apiGroups: [local.sdn.cozystack.io]
     resources: [ipaddressclaims, endpointattachments]
     verbs: [get, list, watch]
+  - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressallowances], verbs: [get, list, watch]}
+  # The plugin finds applications, and where an address is served, by their Services.
+  - {apiGroups: [""], resources: [services], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -45,7 +51,7 @@ rules:
     resources: [ipaddressclasses, ipaddresses, ipaddressclaims, endpointattachments]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
   - apiGroups: [local.sdn.cozystack.io]
-    resources: [natmaps, natnodes, natconfigs]
+    resources: [ipaddressallowances, natmaps, natnodes, natconfigs]
     verbs: [get, list, watch]
   # For `resume --cluster`.
   - {apiGroups: [local.sdn.cozystack.io], resources: [natconfigs], verbs: [patch]}

@@ -63,6 +63,8 @@ impl Desired<'_> {
         let filter = self.entry.filter.normalised(Family::of(*address));
         let describe =
             |filter: &Filter| format!("{} from {}", filter.describe_ports(), filter.describe_sources());
+        // Beside a suspended primary no egress rule applies.
+        let is_stopped = self.map.spec.addresses.iter().any(|entry| entry.suspended);
         let is = |holds: bool| if holds { "is" } else { "is not" };
         let difference = if actual.backend != backend {
             format!("leads to {}, not to {backend}", actual.backend)
@@ -74,6 +76,8 @@ impl Desired<'_> {
             format!("admits {}, not {}", describe(&actual.filter), describe(&filter))
         } else if actual.egress != *egress {
             format!("{} the egress primary", is(actual.egress))
+        } else if !is_stopped && !actual.egress_for.iter().eq(self.entry.egress_rules().values()) {
+            format!("is the source for {:?}, not as its NATMap asks", actual.describe_egress())
         } else {
             return None;
         };

@@ -94,11 +94,6 @@ fn protocol(number: u8) -> String {
     }
 }
 
-/// As kubectl writes one: `1m30s`.
-fn duration(seconds: u32) -> String {
-    format!("{:#}", jiff::SignedDuration::from_secs(seconds.into())).replace(' ', "")
-}
-
 fn print(rows: &[Row], has_several_nodes: bool, wide: bool) -> Result<()> {
     if rows.is_empty() {
         output::note("No flows found.");
@@ -112,7 +107,7 @@ fn print(rows: &[Row], has_several_nodes: bool, wide: bool) -> Result<()> {
             ("DIRECTION", true, &|row| if row.flow.opened_by == Opener::Peer { "in" } else { "out" }.into()),
             ("PEER", true, &|row| row.flow.peer.to_string()),
             ("STATE", true, &|row| row.flow.state.to_string()),
-            ("EXPIRES", true, &|row| duration(row.flow.expires_in)),
+            ("EXPIRES", true, &|row| output::duration(row.flow.expires_in.into())),
             ("BACKEND", wide, &|row| row.flow.backend.to_string()),
             ("PEER SHOWN AS", wide, &|row| row.flow.shown_as.to_string()),
             ("NODE", wide || has_several_nodes, &|row| row.node.clone()),

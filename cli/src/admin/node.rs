@@ -87,7 +87,7 @@ fn print_kernel(actual: &[Mapping], maps: &[NATMap], wide: bool) -> Result<()> {
             ("ADDRESS", true, &|it| it.address.to_string()),
             ("WORKLOAD", true, &|it| spec(it).map(|spec| workload_path(&spec.workload)).unwrap_or_default()),
             ("BACKEND", true, &|it| it.backend.to_string()),
-            ("EGRESS", true, &|it| if it.egress { "primary" } else { "" }.into()),
+            ("EGRESS", true, &|it| it.describe_egress()),
             ("ADMITS", true, &|it| {
                 if it.suspended { "suspended".into() } else { it.filter.describe_ports() }
             }),

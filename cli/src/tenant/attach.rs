@@ -1,6 +1,6 @@
 //! `attach`: publishes an application on an address.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{
     ArgGroup,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -9,22 +9,23 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use kube::ResourceExt;
 use mooring_api::{
-    attachment::{Egress, EndpointAttachment, LoadBalancer},
-    filter::{Method, PortRange, Protocol},
+    attachment::{Egress, EndpointAttachment, Failover, LoadBalancer},
+    egress::EgressRule,
+    filter::{Method, PortRule},
     range::parse_cidr,
 };
-use serde_json::{Value, json};
 
 use super::{
     attached,
     endpoint::{Target, title},
-    inventory, on_refusal, report,
+    on_refusal, report,
     reserve::Source,
+    settings,
 };
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::Cluster,
-    holding::{Holding, Inventory, Part, Selector},
+    holding::{Holding, Inventory, Part, Selector, known_as},
     output::Output,
 };
 
@@ -36,14 +37,14 @@ pub(crate) struct Attach {
     address: Selector,
     #[command(flatten)]
     target: Target,
-    /// Allow only these ports, such as 22,443,udp/51820,30000-30100
-    #[arg(short, long = "port", value_delimiter = ',', value_parser = port, value_name = "PORTS")]
-    ports: Vec<PortRange>,
+    /// Allow only these ports, such as 443,udp/51820,30000-30100. 2222:22 remaps one, and 22@192.0.2.0/24 gives it clients of its own
+    #[arg(short, long = "port", value_delimiter = ',', value_parser = settings::port, value_name = "PORTS")]
+    ports: Vec<PortRule>,
     /// Allow every protocol and port
-    #[arg(long, conflicts_with_all = ["ports", "load_balance"])]
+    #[arg(long, conflicts_with = "load_balance")]
     whole_ip: bool,
     /// Spread clients over the application's pods, instead of mapping the address to one
-    #[arg(long, conflicts_with_all = ["no_ping", "egress"])]
+    #[arg(long, conflicts_with_all = ["no_ping", "egress", "egress_for", "failover"])]
     load_balance: bool,
     /// Allow only clients from these CIDRs
     #[arg(long = "from", value_delimiter = ',', value_parser = parse_cidr, value_name = "CIDRS")]
@@ -55,7 +56,17 @@ pub(crate) struct Attach {
     #[arg(long, ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(["Auto", "Primary", "Never"]).try_map(|it| it.parse::<Egress>()))]
     egress: Option<Egress>,
-    /// Take a new address, which goes when the application is deleted
+    /// Have the VM's own connections to these ports or CIDRs leave from this address, such as tcp/25,192.0.2.0/24
+    #[arg(long, value_delimiter = ',', value_parser = settings::egress_rule, value_name = "TARGETS")]
+    egress_for: Vec<EgressRule>,
+    /// With --overwrite, drop what --egress-for has set
+    #[arg(long, conflicts_with = "egress_for")]
+    no_egress_for: bool,
+    /// Of a Service's several workloads, move to a ready one when the holder is not
+    #[arg(long, ignore_case = true, num_args = 0..=1, require_equals = true, default_missing_value = "OnNotReady")]
+    #[arg(value_parser = PossibleValuesParser::new(["Never", "OnNotReady"]).try_map(|it| it.parse::<Failover>()))]
+    failover: Option<Failover>,
+    /// Take a new address, which goes with the VM or application. A pod's or Service's stays until `detach --release`
     #[arg(long)]
     new: bool,
     #[command(flatten)]
@@ -67,34 +78,25 @@ pub(crate) struct Attach {
     writing: Writing,
 }
 
-/// Reads a port or a range, which is TCP unless a protocol stands before or, as for Docker, after it.
-pub(crate) fn port(text: &str) -> Result<PortRange, &'static str> {
-    let text = match text.split_once('/') {
-        Some((ports, protocol)) if protocol.trim().parse::<Protocol>().is_ok() => {
-            format!("{protocol}/{ports}")
-        }
-        Some(_) => text.into(),
-        None => format!("tcp/{text}"),
-    };
-    text.parse().map_err(|_| "write a port from 1 to 65535, such as 443, udp/51820 or 30000-30100")
-}
-
 impl Attach {
     pub(crate) async fn run(self, cluster: &Cluster, output: Output) -> Result<()> {
-        let (name, steps) = self.plan(&inventory(cluster).await?, cluster.namespace())?;
+        let (name, steps) = self.plan(&self.target.inventory(cluster).await?, cluster.namespace())?;
+        settings::warn_of_widening(&steps);
         if self.writing.is_dry_run() {
             return change::print(&steps, output);
         }
         change::apply(cluster, &steps).await?;
         let stays = format!("attachment {name} stays Pending until this is fixed or it is detached");
-        attached(cluster, &name, self.writing.timeout).await.map_err(|error| on_refusal(error, stays))?;
+        if let Err(error) = attached(cluster, &name, self.writing.timeout).await {
+            return Err(on_refusal(cluster, error, &steps, stays).await);
+        }
         report(cluster, Part::Attachment, &name, output).await
     }
 
     /// Gives the attachment's name, and the steps that make it as asked.
     pub(super) fn plan(&self, inventory: &Inventory, namespace: &str) -> Result<(String, Vec<Step>)> {
         let address = &self.address;
-        let endpoint = self.target.find(&inventory.services)?;
+        let endpoint = self.target.find(inventory)?;
         let mut spec = endpoint.spec(self.settings()?)?;
         let is_known = inventory.holdings().iter().any(|holding| address.matches(holding));
         let name = match address {
@@ -116,7 +118,7 @@ impl Attach {
                         "{address} is reserved already; leave out --new, or choose another name"
                     );
                     spec.load_balancer.claim_name = Some(claim.name_any());
-                    claim.name_any()
+                    known_as(claim)
                 }
                 holding => bail!("{address} is in use by {}; take it from there first", holding.title()),
             },
@@ -127,25 +129,41 @@ impl Attach {
     }
 
     fn settings(&self) -> Result<LoadBalancer> {
-        let is_plain = |range: &PortRange| range.protocol == Protocol::Tcp && range.end_port.is_none();
-        let (plain, extra_ports): (Vec<_>, Vec<_>) =
-            self.ports.iter().copied().sorted().dedup().partition(is_plain);
-        ensure!(
-            !self.load_balance || extra_ports.is_empty(),
-            "--load-balance chooses among the Service's ports by number; write plain numbers"
-        );
         let method = if self.whole_ip { Method::WholeIP } else { Method::PortList };
-        Ok(LoadBalancer {
+        let mut settings = LoadBalancer {
             class_name: self.source.class.clone(),
-            claim_name: None,
             family: self.source.family,
-            ports: plain.iter().map(|range| range.port).collect(),
             method: (!self.load_balance).then_some(method),
             allow_icmp: self.no_ping.then_some(false),
             egress: self.egress,
-            extra_ports,
             source_ranges: self.source_ranges.iter().unique().map(ToString::to_string).collect(),
-        })
+            egress_for: self.egress_for.iter().cloned().sorted().dedup().collect(),
+            failover: self.failover,
+            ..LoadBalancer::default()
+        };
+        if let Some(plain) = self.ports.iter().find(|entry| self.whole_ip && entry.is_plain()) {
+            bail!(
+                "--whole-ip opens {plain} already; with it, --port only remaps or narrows, as 2222:22 or 22@192.0.2.0/24"
+            );
+        }
+        // The same ports with other clients are one entry.
+        let join = |a: PortRule, b: PortRule| {
+            let is_alike = (a.range(), a.shift()) == (b.range(), b.shift()) && !a.source_ranges.is_empty();
+            let source_ranges = a.source_ranges.iter().chain(&b.source_ranges).copied().unique().collect();
+            if is_alike { Ok(PortRule { source_ranges, ..a }) } else { Err((a, b)) }
+        };
+        self.ports
+            .iter()
+            .cloned()
+            .sorted()
+            .dedup()
+            .coalesce(join)
+            .for_each(|entry| settings::add(&mut settings, entry));
+        ensure!(
+            !self.load_balance || settings.extra_ports.is_empty(),
+            "--load-balance chooses among the Service's ports by number; write plain numbers"
+        );
+        Ok(settings)
     }
 
     /// The same command again changes nothing, and another must say that it means to.
@@ -167,20 +185,21 @@ impl Attach {
         new.class_name = old.class_name.clone();
         new.claim_name = old.claim_name.clone();
         new.family = old.family;
-        // `primary` sets this, and a change of ports must not undo it.
-        new.egress = new.egress.or(old.egress).filter(|_| new.method.is_some());
+        // A change of ports must not undo these.
+        if new.method.is_some() {
+            new.egress = new.egress.or(old.egress);
+            new.failover = new.failover.or(old.failover);
+            if new.egress_for.is_empty() && !self.no_egress_for {
+                new.egress_for = old.egress_for.clone();
+            }
+        }
         if wanted.spec == present.spec {
             return Ok(Vec::new());
         }
         ensure!(
             self.overwrite,
-            "{address} is attached with other settings; add --overwrite to replace them all"
+            "{address} is attached with other settings; add --overwrite to replace its ports, clients and ping"
         );
-        let mut spec = json!(wanted.spec);
-        let settings = spec["loadBalancer"].as_object_mut().context("the settings are an object")?;
-        for field in json!(old).as_object().into_iter().flat_map(|old| old.keys()) {
-            settings.entry(field).or_insert(Value::Null);
-        }
-        Ok(vec![Step::new(Action::Patch(json!({ "spec": spec })), present)])
+        Ok(vec![Step::new(Action::Patch(settings::patch(&present.spec, &wanted.spec)), present)])
     }
 }

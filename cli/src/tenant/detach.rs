@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     change::{self, Action, Step, Writing},
-    cluster::Cluster,
+    cluster::{Answer, Cluster},
     holding::{Holding, Inventory, Part, Selector},
     output::{self, Output},
     progress::{self, Gone, Obstacle, TimedOut},
@@ -52,7 +52,7 @@ fn take_off(holding: &Holding, attachment: &EndpointAttachment) -> Vec<Step> {
     let ordinary = json!({
         "ownerReferences": Some(others).filter(|others| !others.is_empty()),
         "labels": { label::ATTACHMENT: null },
-        "annotations": { annotation::ATTACHMENT_UID: null },
+        "annotations": { annotation::ATTACHMENT_UID: null, annotation::NAME: attachment.name_any() },
     });
     vec![
         Step::new(Action::Interim(json!({ "metadata": { "ownerReferences": with_itself } })), claim),
@@ -152,7 +152,7 @@ pub(super) struct Replacement {
 
 impl Move {
     pub(crate) async fn run(self, cluster: &Cluster, output: Output) -> Result<()> {
-        let inventory = inventory(cluster).await?;
+        let inventory = self.target.inventory(cluster).await?;
         let Replacement { mut removal, new, old } = self.plan(&inventory, cluster.namespace())?;
         let name = new.name_any();
         let limit = self.writing.timeout;
@@ -160,6 +160,15 @@ impl Move {
         if self.writing.is_dry_run() {
             removal.extend(creation);
             return change::print(&removal, output);
+        }
+        // Not everyone may attach these kinds. The old attachment still has the name, and counts in a quota.
+        if new.spec.plain_kind().is_some()
+            && let Err(refusal) = change::dry_run_on_server(cluster, creation.as_slice()).await
+            && refusal
+                .downcast_ref()
+                .is_some_and(|it: &Answer| it.is_denial() && !it.to_string().contains("exceeded quota"))
+        {
+            return Err(refusal);
         }
         change::apply(cluster, &removal)
             .await
@@ -220,7 +229,7 @@ impl Move {
         let mut kept = present.spec.clone();
         kept.load_balancer.class_name = None;
         kept.load_balancer.claim_name = Some(claim.name_any());
-        let spec = self.target.find(&inventory.services)?.spec(kept.load_balancer.clone())?;
+        let spec = self.target.find(inventory)?.spec(kept.load_balancer.clone())?;
         let is_there = spec.application_ref == kept.application_ref && spec.endpoint == kept.endpoint;
         Ok(Replacement {
             removal: if is_there { Vec::new() } else { take_off(&holding, present) },

@@ -1,22 +1,29 @@
-//! Finds the Service through which an application is attached.
+//! Finds what `--to` means: an application's Service, or a plain VM, pod or Service.
 
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::Service;
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::{Service, ServicePort};
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
 use mooring_api::{
-    attachment::{self, ApplicationRef, EndpointAttachmentSpec, LoadBalancer, PLACEHOLDER_PORT},
-    filter::{Method, PortRange, Protocol},
+    attachment::{self, ApplicationRef, EndpointAttachmentSpec, LoadBalancer, PLACEHOLDER_PORT, PlainKind},
+    filter::{Method, PortRange, PortRule, Protocol},
     keys::label,
 };
 
-use crate::{cluster, holding::attachment_of};
+use super::{inventory, settings};
+use crate::{
+    cluster::{self, Cluster},
+    holding::{Inventory, attachment_of},
+};
 
 #[derive(clap::Args)]
 pub(super) struct Target {
-    /// The application: NAME, or KIND/NAME such as Postgres/orders
+    /// The application, VM, pod or Service: NAME, or KIND/NAME such as Postgres/orders, vm/web or pod/db-0
     #[arg(long, value_name = "APPLICATION")]
     pub(super) to: Application,
     /// Which of the application's Services, if it has several
@@ -42,12 +49,26 @@ impl FromStr for Application {
     }
 }
 
-/// A Service that an application offers to tenants.
+impl Application {
+    /// The kinds outside Cozystack that it may be of.
+    fn plain_kinds(&self) -> &'static [PlainKind] {
+        match self.kind.as_ref().map(|kind| kind.to_lowercase()).as_deref() {
+            None => &[PlainKind::VirtualMachine, PlainKind::Pod, PlainKind::Service],
+            Some("vminstance" | "virtualmachine" | "virtualmachines") => &[PlainKind::VirtualMachine],
+            Some("pod" | "pods" | "po") => &[PlainKind::Pod],
+            Some("service" | "services" | "svc") => &[PlainKind::Service],
+            Some(_) => &[],
+        }
+    }
+}
+
+/// A Service that an application offers to tenants, or a plain VM, pod or Service.
 pub(crate) struct Endpoint {
     pub(crate) application: ApplicationRef,
-    service: String,
+    /// Only an application has one.
+    service: Option<String>,
     /// Absent if it stands for a whole VM, on which any port can be published.
-    ports: Option<Vec<i32>>,
+    ports: Option<Vec<PortRange>>,
 }
 
 impl Endpoint {
@@ -57,38 +78,62 @@ impl Endpoint {
             return None;
         }
         let application = ApplicationRef::of(&service.metadata)?;
-        let spec = service.spec.as_ref()?;
-        let ports = spec.ports.iter().flatten().map(|port| port.port).collect_vec();
-        let is_placeholder = ports
-            .iter()
-            .all(|&port| spec.cluster_ip.as_deref() == Some("None") && port == i32::from(PLACEHOLDER_PORT));
-        Some(Self { application, service: service.name_any(), ports: (!is_placeholder).then_some(ports) })
+        Some(Self { application, service: Some(service.name_any()), ports: ports_of(service) })
+    }
+
+    fn new(application: ApplicationRef, service: Option<String>, services: &[Service]) -> Self {
+        let is_service = application == PlainKind::Service.named(&application.name);
+        let name = service.as_ref().or(is_service.then_some(&application.name));
+        let ports = services.iter().find(|it| it.metadata.name.as_ref() == name).and_then(ports_of);
+        Self { application, service, ports }
+    }
+
+    pub(super) fn of_attachment(spec: &EndpointAttachmentSpec, services: &[Service]) -> Self {
+        Self::new(spec.application_ref.clone(), spec.endpoint.clone().map(|it| it.service_name), services)
+    }
+
+    /// A number in `ports` opens each protocol that the endpoint has on it. Gives those, unless that is TCP alone.
+    pub(super) fn shared(&self, port: u16) -> Option<Vec<PortRange>> {
+        let offered = self.ports.iter().flatten().copied().filter(|it| it.port == port).collect_vec();
+        offered.iter().any(|it| it.protocol != Protocol::Tcp).then_some(offered)
     }
 
     /// An attachment's `ports` only choose among the endpoint's, so the others go to `extraPorts`.
     pub(super) fn spec(&self, mut load_balancer: LoadBalancer) -> Result<EndpointAttachmentSpec> {
         let is_offered =
-            |port: &u16| self.ports.as_ref().is_none_or(|ports| ports.contains(&i32::from(*port)));
+            |port: &u16| self.ports.as_ref().is_none_or(|ports| ports.iter().any(|it| it.port == *port));
         let (offered, others): (Vec<_>, Vec<_>) = load_balancer.ports.iter().copied().partition(is_offered);
         ensure!(
             load_balancer.method.is_some() || others.is_empty(),
             "Service {} has no port {}; choose among {}",
-            self.service,
+            self.service.as_ref().unwrap_or(&self.application.name),
             others.iter().join(" or "),
-            self.ports.iter().flatten().join(", ")
+            self.ports.iter().flatten().map(|it| it.port).unique().join(", ")
         );
         load_balancer.ports = offered;
         if load_balancer.method == Some(Method::PortList) {
-            load_balancer
-                .extra_ports
-                .extend(others.into_iter().map(|port| PortRange::new(Protocol::Tcp, port, port)));
+            load_balancer.extra_ports.extend(
+                others.into_iter().map(|port| PortRule::from(PortRange::new(Protocol::Tcp, port, port))),
+            );
         }
+        let filter = settings::filter(&load_balancer);
+        filter.clone().with_entries(filter.ports.into_iter().map(PortRule::from).chain(filter.rules))?;
         Ok(EndpointAttachmentSpec {
             application_ref: self.application.clone(),
-            endpoint: attachment::Endpoint { service_name: self.service.clone() },
+            endpoint: self.service.clone().map(|service_name| attachment::Endpoint { service_name }),
             load_balancer,
         })
     }
+}
+
+fn ports_of(service: &Service) -> Option<Vec<PortRange>> {
+    let spec = service.spec.as_ref()?;
+    let read =
+        |it: &ServicePort| format!("{}/{}", it.protocol.as_deref().unwrap_or("TCP"), it.port).parse().ok();
+    let ports: Vec<PortRange> = spec.ports.iter().flatten().filter_map(read).collect();
+    let is_placeholder =
+        |it: &PortRange| spec.cluster_ip.as_deref() == Some("None") && it.port == PLACEHOLDER_PORT;
+    (!ports.iter().all(is_placeholder)).then_some(ports)
 }
 
 pub(crate) fn title(application: &ApplicationRef) -> String {
@@ -96,32 +141,56 @@ pub(crate) fn title(application: &ApplicationRef) -> String {
 }
 
 impl Target {
-    pub(super) fn find(&self, services: &[Service]) -> Result<Endpoint> {
+    /// The namespace's inventory, with the plain objects of the target's name.
+    pub(super) async fn inventory(&self, cluster: &Cluster) -> Result<Inventory> {
+        let mut inventory = inventory(cluster).await?;
+        let kinds = self.to.plain_kinds();
+        for &kind in kinds {
+            let resource =
+                ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group(), "v1", &kind.to_string()));
+            let api =
+                Api::<DynamicObject>::namespaced_with(cluster.client.clone(), cluster.namespace(), &resource);
+            let exists = match api.get_metadata(&self.to.name).await {
+                Ok(_) => true,
+                // Whoever names the kind is believed, if it may not look.
+                Err(kube::Error::Api(status)) => status.code == 403 && kinds.len() == 1,
+                Err(error) => return Err(cluster::plain(error)),
+            };
+            inventory.plain.extend(exists.then(|| kind.named(&self.to.name)));
+        }
+        Ok(inventory)
+    }
+
+    /// A Cozystack application comes first.
+    pub(super) fn find(&self, inventory: &Inventory) -> Result<Endpoint> {
         let Application { kind, name } = &self.to;
-        let endpoints = services.iter().filter_map(Endpoint::of).collect_vec();
+        let endpoints = inventory.services.iter().filter_map(Endpoint::of).collect_vec();
         // `kubectl get vm` and `get service` show an application under its Service's name.
         let is_service = endpoints.iter().all(|it| it.application.name != *name);
         let (own, others): (Vec<_>, Vec<_>) = endpoints.into_iter().partition(|it| {
-            *name == *(if is_service { &it.service } else { &it.application.name })
+            Some(name) == if is_service { it.service.as_ref() } else { Some(&it.application.name) }
                 && kind.as_ref().is_none_or(|kind| kind.eq_ignore_ascii_case(&it.application.kind))
         });
         let titles = |endpoints: &[Endpoint]| {
             endpoints.iter().map(|it| title(&it.application)).sorted().dedup().collect_vec()
         };
+        let plain = inventory.plain.iter().map(|it| Endpoint::new(it.clone(), None, &inventory.services));
+        let own = if own.is_empty() { plain.collect() } else { own };
+        let asked = kind.iter().chain([name]).join("/");
         match (&titles(&own)[..], &titles(&others)[..]) {
             ([_], _) => {}
             ([], []) => bail!(
-                "this namespace has no Cozystack applications; check --namespace. For a plain KubeVirt VM or a pod, write a Service as docs/install.md shows"
+                "this namespace has no application, VM, pod or Service {name} that you can see; check --namespace, or write vm/{name} or pod/{name}"
             ),
-            ([], others) => {
-                let asked = kind.iter().chain([name]).join("/");
-                bail!("this namespace has no application {asked}; it has {}", others.join(", "))
-            }
+            ([], others) => bail!("this namespace has no application {asked}; it has {}", others.join(", ")),
             (several, _) => bail!("{name} could mean {}; name one of those", several.join(" or ")),
         }
-        let offered = own.iter().map(|it| &it.service).join(", ");
-        let chosen =
-            own.into_iter().filter(|it| self.service.as_ref().is_none_or(|name| *name == it.service));
+        let offered = own.iter().filter_map(|it| it.service.as_ref()).join(", ");
+        ensure!(
+            self.service.is_none() || !offered.is_empty(),
+            "{asked} is no application with Services; leave out --service"
+        );
+        let chosen = own.into_iter().filter(|it| self.service.is_none() || self.service == it.service);
         chosen.exactly_one().or_else(|_| bail!("choose one of {name}'s Services with --service: {offered}"))
     }
 }

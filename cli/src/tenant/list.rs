@@ -1,6 +1,6 @@
 //! `list`: one line for each use of an address.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -8,12 +8,11 @@ use kube::ResourceExt;
 use mooring_api::{
     attachment::{EGRESS_PRIMARY, LoadBalancer},
     claim::IPAddressClaim,
-    condition,
-    filter::{Filter, Method, PortRange, Protocol},
+    condition, egress,
 };
 use serde::Serialize;
 
-use super::endpoint;
+use super::{endpoint, settings};
 use crate::{
     cluster::Cluster,
     holding::{self, Holding, Inventory, Selector, key},
@@ -21,10 +20,15 @@ use crate::{
     progress::{self, Obstacle},
 };
 
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+
 #[derive(clap::Args)]
 pub(crate) struct List {
     /// Only this address, or the one with this name
     address: Option<Selector>,
+    /// Go on, and print each row that changes
+    #[arg(short, long)]
+    watch: bool,
 }
 
 impl List {
@@ -42,11 +46,41 @@ impl List {
             }
             output::note(&format!("No addresses found in {place}."));
         }
-        print(holdings, all_namespaces, output)
+        let mut shown = holdings.into_iter().map(Row::of).collect_vec();
+        print_from(0, &shown, all_namespaces, output)?;
+        let mut has_heading = !shown.is_empty();
+        while self.watch {
+            tokio::time::sleep(WATCH_EVERY).await;
+            let inventory = Inventory::read(cluster, namespace).await?;
+            let is_asked =
+                |holding: &Holding| self.address.as_ref().is_none_or(|address| address.matches(holding));
+            let now = inventory.holdings().into_iter().filter(is_asked).map(Row::of).collect_vec();
+            let changes = changes(&shown, &now);
+            if !changes.is_empty() {
+                let skipped = if has_heading { shown.len() + 1 } else { 0 };
+                print_from(skipped, &[shown, changes].concat(), all_namespaces, output)?;
+                has_heading = true;
+            }
+            shown = now;
+        }
+        Ok(())
     }
 }
 
-#[derive(Serialize)]
+fn changes(before: &[Row], now: &[Row]) -> Vec<Row> {
+    let [earlier, present] =
+        [before, now].map(|rows| rows.iter().into_group_map_by(|row| (&row.namespace, &row.name)));
+    let is_new =
+        |row: &&Row| earlier.get(&(&row.namespace, &row.name)).is_none_or(|rows| !rows.contains(row));
+    let gone = before.iter().filter(|row| !present.contains_key(&(&row.namespace, &row.name)));
+    now.iter()
+        .filter(is_new)
+        .cloned()
+        .chain(gone.map(|row| Row { status: "Gone".into(), ..row.clone() }))
+        .collect()
+}
+
+#[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Row {
     namespace: String,
@@ -60,7 +94,9 @@ struct Row {
     /// `Attached`, `Reserved`, or the reason for neither.
     status: String,
     message: Option<String>,
-    #[serde(skip)]
+    /// The table's column.
+    admits: Option<String>,
+    /// The attachment's `loadBalancer`.
     settings: Option<LoadBalancer>,
 }
 
@@ -90,28 +126,21 @@ impl Row {
                 .is_some_and(|it| condition::is_true(progress::service_conditions(it), EGRESS_PRIMARY)),
             status,
             message,
+            admits: attachment.map(|attachment| admits(&attachment.spec.load_balancer)),
             settings: attachment.map(|attachment| attachment.spec.load_balancer.clone()),
         }
     }
+}
 
-    fn admits(&self) -> String {
-        let Some(settings) = &self.settings else { return String::new() };
-        let plain = settings.ports.iter().map(|&port| PortRange::new(Protocol::Tcp, port, port));
-        let filter = Filter {
-            method: settings.method.unwrap_or(Method::PortList),
-            ports: plain.chain(settings.extra_ports.iter().copied()).sorted().collect(),
-            allow_icmp: settings.method.is_some() && settings.allow_icmp.unwrap_or(true),
-            ..Filter::default()
-        };
-        let ports = match settings.method {
-            None if filter.ports.is_empty() => "the Service's ports".into(),
-            _ => filter.describe_ports(),
-        };
-        match &settings.source_ranges[..] {
-            [] => ports,
-            [only] => format!("{ports} from {only}"),
-            several => format!("{ports} from {} ranges", several.len()),
-        }
+fn admits(settings: &LoadBalancer) -> String {
+    let ports = match settings.method {
+        None if settings.ports.is_empty() => "the Service's ports".into(),
+        _ => settings::filter(settings).describe_ports(),
+    };
+    match &settings.source_ranges[..] {
+        [] => ports,
+        [only] => format!("{ports} from {only}"),
+        several => format!("{ports} from {} ranges", several.len()),
     }
 }
 
@@ -122,28 +151,34 @@ fn unserved(holding: &Holding) -> Option<Obstacle> {
     refusal.or(Some(Obstacle::pending("the Service shows no address; its events say why")))
 }
 
-pub(super) fn print<'a>(
-    holdings: impl IntoIterator<Item = Holding<'a>>,
-    with_namespace: bool,
-    output: Output,
-) -> Result<()> {
-    let rows = holdings.into_iter().map(Row::of).collect_vec();
+pub(super) fn print<'a>(holdings: impl IntoIterator<Item = Holding<'a>>, output: Output) -> Result<()> {
+    print_from(0, &holdings.into_iter().map(Row::of).collect_vec(), false, output)
+}
+
+/// The heading is line 0.
+fn print_from(first_line: usize, rows: &[Row], with_namespace: bool, output: Output) -> Result<()> {
     let wide = output.is_wide();
     let text = |field: &Option<String>| field.clone().unwrap_or_default();
-    output.show(&rows, || {
+    output.show(&&rows[first_line.saturating_sub(1)..], || {
         if rows.is_empty() {
             return Ok(());
         }
-        output::table(
-            &rows,
+        output::table_from(
+            first_line,
+            rows,
             &[
                 ("NAMESPACE", with_namespace, &|row| row.namespace.clone()),
                 ("NAME", true, &|row| row.name.clone()),
                 ("ADDRESS", true, &|row| row.addresses.iter().join(",")),
                 ("STATUS", true, &|row| row.status.clone()),
                 ("ATTACHED TO", true, &|row| text(&row.attached_to)),
-                ("EGRESS", true, &|row| if row.egress_primary { "primary" } else { "" }.into()),
-                ("ADMITS", true, &Row::admits),
+                ("EGRESS", true, &|row| {
+                    egress::describe(
+                        row.egress_primary,
+                        row.settings.as_ref().map_or(&[], |it| &it.egress_for),
+                    )
+                }),
+                ("ADMITS", true, &|row| text(&row.admits)),
                 ("CLAIM", wide, &|row| text(&row.claim)),
                 ("CLASS", wide, &|row| text(&row.class)),
                 ("NODE", wide, &|row| text(&row.node)),

@@ -1,27 +1,36 @@
 //! The commands that need no more than a tenant's role: claims, attachments, and reading Services.
 
 mod attach;
+mod classes;
 mod detach;
 mod endpoint;
 mod list;
+mod ports;
 mod primary;
 mod reserve;
+mod settings;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub(crate) use attach::{Attach, port};
+pub(crate) use attach::Attach;
+pub(crate) use classes::classes;
 pub(crate) use detach::{Detach, Move};
 pub(crate) use endpoint::{Endpoint, title};
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::Service;
+use kube::ResourceExt;
 pub(crate) use list::List;
-use mooring_api::{attachment::EndpointAttachment, claim::IPAddressClaim};
+use mooring_api::{Reason, attachment::EndpointAttachment, claim::IPAddressClaim};
+pub(crate) use ports::{Change, Ports};
 pub(crate) use primary::Primary;
 pub(crate) use reserve::{Release, Reserve};
+pub(crate) use settings::port;
 
 use crate::{
+    change::{self, Step},
     cluster::Cluster,
     holding::{Holding, Inventory, Part, Selector},
     output::Output,
@@ -46,9 +55,24 @@ async fn attached(cluster: &Cluster, name: &str, limit: Duration) -> Result<()> 
     .await
 }
 
-/// Adds what a refusal by the controller leaves behind.
-fn on_refusal(error: anyhow::Error, left: String) -> anyhow::Error {
-    if error.is::<Obstacle>() { error.context(left) } else { error }
+/// Says what a refusal by the controller leaves behind. A class that does not exist was most likely mistyped,
+/// and an attachment's cannot be changed, so then the command is undone.
+async fn on_refusal(cluster: &Cluster, error: anyhow::Error, steps: &[Step], left: String) -> anyhow::Error {
+    let Some(obstacle) = error.downcast_ref::<Obstacle>() else { return error };
+    let undo = steps.iter().filter_map(Step::undo_creation).collect_vec();
+    if !obstacle.is(&[Reason::ClassNotFound])
+        || undo.is_empty()
+        || change::apply(cluster, &undo).await.is_err()
+    {
+        return error.context(left);
+    }
+    let names =
+        classes::allowances(cluster).await.unwrap_or_default().iter().map(ResourceExt::name_any).join(", ");
+    error.context(if names.is_empty() {
+        "nothing was kept".into()
+    } else {
+        format!("nothing was kept, and --class takes {names}")
+    })
 }
 
 /// Prints how things stand after a change, as `list` would.
@@ -56,5 +80,5 @@ async fn report(cluster: &Cluster, part: Part, name: &str, output: Output) -> Re
     let inventory = inventory(cluster).await?;
     let selector = Selector::Name(Some(part), name.into());
     let holdings = inventory.holdings().into_iter().filter(|holding| selector.matches(holding));
-    list::print(holdings, false, output)
+    list::print(holdings, output)
 }

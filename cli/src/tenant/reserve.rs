@@ -9,7 +9,7 @@ use super::{inventory, on_refusal, report};
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::{self, Cluster},
-    holding::{Part, Selector},
+    holding::{Part, Selector, known_as},
     output::{self, Output},
     progress::{self, Gone, Obstacle},
 };
@@ -58,22 +58,26 @@ impl Reserve {
         };
         let mut claim = IPAddressClaim::new(&name, spec);
         claim.metadata.namespace = Some(cluster.namespace().into());
-        let steps = [Step::new(Action::Create, &claim)];
+        let mut steps = vec![Step::new(Action::Create, &claim)];
         if writing.is_dry_run() {
             return change::print(&steps, output);
         }
-        match cluster.get::<IPAddressClaim>(&name).await? {
+        let claims: Vec<IPAddressClaim> = cluster.list_in(Some(cluster.namespace())).await?;
+        let present =
+            claims.iter().find(|it| it.name_any() == name).or(claims.iter().find(|it| known_as(it) == name));
+        match present {
             None => change::apply(cluster, &steps).await?,
-            Some(present) if is_as_asked(&present, &claim.spec) => {}
+            Some(present) if is_as_asked(present, &claim.spec) => steps.clear(),
             Some(_) => {
                 bail!("claim {name} exists with another class or family; choose another name, or release it")
             }
         }
+        let name = present.map_or(name, ResourceExt::name_any);
         let bound = async || Ok(progress::of_claim(&cluster.get(&name).await?.context(Gone)?));
         let stays = format!("claim {name} stays Pending until this is fixed or it is released");
-        progress::wait(&format!("claim {name}"), writing.timeout, bound)
-            .await
-            .map_err(|error| on_refusal(error, stays))?;
+        if let Err(error) = progress::wait(&format!("claim {name}"), writing.timeout, bound).await {
+            return Err(on_refusal(cluster, error, &steps, stays).await);
+        }
         report(cluster, Part::Claim, &name, output).await
     }
 }
@@ -124,6 +128,6 @@ pub(super) async fn released(
     })
     .await?;
     let addresses = claim.status.as_ref().map(|status| &*status.address_list).filter(|list| !list.is_empty());
-    let said = format!("Released {name} ({}).", addresses.unwrap_or("no address"));
+    let said = format!("Released {} ({}).", known_as(claim), addresses.unwrap_or("no address"));
     output.show(&[(); 0], || output::line(&said))
 }

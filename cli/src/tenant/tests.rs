@@ -68,6 +68,34 @@ fn a_port_that_the_endpoint_lacks_is_still_opened() {
     assert_eq!(attach("b --new --to old --port 80,22,UDP/53,22").unwrap(), [wanted]);
 }
 
+fn after(inventory: &Inventory, line: &str) -> String {
+    let (change, ports) = match command(line) {
+        Command::Open(ports) => (super::Change::Open, ports),
+        Command::Close(ports) => (super::Change::Close, ports),
+        _ => unreachable!(),
+    };
+    let mut outcome = ports.plan(change, inventory, "t").unwrap().1[0].outcome().unwrap();
+    super::settings::filter(&from_value(outcome["spec"]["loadBalancer"].take()).unwrap()).describe_ports()
+}
+
+#[test]
+fn narrowing_a_remapped_port_keeps_its_target() {
+    let remapped = json!({ "method": "PortList", "extraPorts": [{ "port": 2222, "targetPort": 22 }] });
+    let inventory = namespace().with_attachment("b", "IPv4", remapped);
+    assert_eq!(after(&inventory, "open b --port 2222@192.0.2.0/24"), "tcp/2222:22@192.0.2.0/24,echo");
+    assert_eq!(after(&inventory, "open b --port 2222:23"), "tcp/2222:23,echo");
+}
+
+#[test]
+fn a_port_that_a_service_has_in_two_protocols_opens_and_closes_in_one() {
+    let mut inventory =
+        namespace().with_attachment("b", "IPv4", json!({ "method": "PortList", "ports": [443] }));
+    let ports = json!([{ "port": 443 }, { "port": 443, "protocol": "UDP" }]);
+    inventory.services[0].spec = from_value(json!({ "ports": ports })).unwrap();
+    assert_eq!(after(&inventory, "close b --port udp/443"), "tcp/443,echo");
+    assert_eq!(after(&inventory, "close b --port 443"), "udp/443,echo");
+}
+
 #[test]
 fn other_tools_spellings_mean_the_same() {
     assert_eq!(

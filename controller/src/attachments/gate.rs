@@ -1,8 +1,10 @@
-//! An attachment may publish only a tenant-facing Service of the very application that it names.
+//! An attachment may publish only a tenant-facing Service of the very application that it names. One that names a
+//! plain VM, pod or Service has no such gate, since admission allows it only to those who may create Services.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use mooring_api::{Reason, keys::label};
+use mooring_api::{Reason, attachment::PlainKind, keys::label};
 
+use super::endpoint::Endpoint;
 use crate::{
     decision::{Context, Problem},
     index::{Attachment, Release, Row, Service},
@@ -10,38 +12,82 @@ use crate::{
 };
 
 pub(super) struct Target<'a> {
-    pub release: &'a Row<Release>,
-    pub endpoint: &'a Row<Service>,
+    /// Only a Cozystack application has one.
+    pub release: Option<&'a Row<Release>>,
+    pub endpoint: Endpoint<'a>,
 }
 
+/// A pod or a Service is followed by its name, and so owns no attachment.
 pub(super) fn recorded_owner(attachment: &Row<Attachment>) -> Option<&OwnerReference> {
+    let kind = match attachment.spec.plain_kind() {
+        None => "HelmRelease",
+        Some(PlainKind::VirtualMachine) => "VirtualMachine",
+        Some(PlainKind::Pod | PlainKind::Service) => return None,
+    };
     // A release that merely deployed the attachment would be its controller.
-    attachment.meta.owners.iter().find(|owner| owner.kind == "HelmRelease" && owner.controller != Some(true))
+    attachment.meta.owners.iter().find(|owner| owner.kind == kind && owner.controller != Some(true))
+}
+
+/// A CRD's going missing does not say that the application has.
+pub(super) fn is_in_doubt(cx: &Context, attachment: &Row<Attachment>) -> bool {
+    recorded_owner(attachment).is_some_and(|_| match attachment.spec.plain_kind() {
+        None => !cx.index.releases.is_served(),
+        Some(_) => !cx.index.vms.is_served(),
+    })
+}
+
+fn title(attachment: &Attachment) -> String {
+    let application = &attachment.spec.application_ref;
+    format!("{} {:?}", application.kind.escape_debug(), application.name)
+}
+
+fn not_found(attachment: &Attachment) -> Problem {
+    let message =
+        format!("there is no {} in this namespace; create it, or check applicationRef", title(attachment));
+    Problem::new(Reason::ApplicationNotFound, message)
+}
+
+fn made_again(attachment: &Attachment) -> Problem {
+    let message = format!("{} was deleted and made again; create a new attachment for it", title(attachment));
+    Problem::new(Reason::ApplicationIncarnationChanged, message)
+}
+
+pub(super) fn plain<'a>(
+    cx: &Context<'a>,
+    attachment: &Row<Attachment>,
+    kind: PlainKind,
+) -> Result<Endpoint<'a>, Problem> {
+    let key = attachment.application_key();
+    let found = match kind {
+        PlainKind::VirtualMachine => cx.index.vms.get(&key).map(Endpoint::Vm),
+        PlainKind::Pod => cx.index.pods.get(&key).map(Endpoint::Pod),
+        PlainKind::Service => cx.index.services.get(&key).map(Endpoint::Service),
+    };
+    match found.ok_or_else(|| not_found(attachment))? {
+        Endpoint::Vm(vm) if recorded_owner(attachment).is_some_and(|owner| owner.uid != vm.meta.uid) => {
+            Err(made_again(attachment))
+        }
+        Endpoint::Service(service) if service.is_rendered() => {
+            let message = format!("{} is another attachment's; name what that publishes", title(attachment));
+            Err(Problem::new(Reason::EndpointNotTenantFacing, message))
+        }
+        endpoint => Ok(endpoint),
+    }
 }
 
 pub(super) fn application<'a>(
     cx: &Context<'a>,
     attachment: &Row<Attachment>,
 ) -> Result<&'a Row<Release>, Problem> {
-    let application = &attachment.spec.application_ref;
-    let named = format!("{} {:?}", application.kind.escape_debug(), application.name);
-    let releases = cx.index.releases_of(attachment.meta.key.namespace(), application);
+    let releases = cx.index.releases_of(attachment.meta.key.namespace(), &attachment.spec.application_ref);
     let oldest =
-        releases.iter().copied().min_by_key(|release| release.meta.seniority()).ok_or_else(|| {
-            Problem::new(
-                Reason::ApplicationNotFound,
-                format!("there is no {named} in this namespace; create it, or check applicationRef"),
-            )
-        })?;
+        releases.iter().copied().min_by_key(|it| it.meta.seniority()).ok_or_else(|| not_found(attachment))?;
     let Some(owner) = recorded_owner(attachment) else { return Ok(oldest) };
-    releases.into_iter().find(|release| release.meta.uid == owner.uid).ok_or_else(|| {
-        let message = format!("{named} was deleted and made again; create a new attachment for it");
-        Problem::new(Reason::ApplicationIncarnationChanged, message)
-    })
+    releases.into_iter().find(|release| release.meta.uid == owner.uid).ok_or_else(|| made_again(attachment))
 }
 
 fn endpoint<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<&'a Row<Service>, Problem> {
-    let name = &attachment.spec.endpoint.service_name;
+    let name = attachment.spec.endpoint.as_ref().map_or("", |endpoint| &endpoint.service_name);
     let refused = |reason, why: &str| Err(Problem::new(reason, format!("Service {name:?} {why}")));
     let Some(endpoint) = cx.index.services.get(&attachment.meta.key.sibling(name)) else {
         let message = "does not exist in this namespace; check endpoint.serviceName";
@@ -62,7 +108,13 @@ fn endpoint<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<&'a Ro
 }
 
 pub(super) fn check<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<Target<'a>, Problem> {
-    Ok(Target { release: application(cx, attachment)?, endpoint: endpoint(cx, attachment)? })
+    Ok(match attachment.spec.plain_kind() {
+        Some(kind) => Target { release: None, endpoint: plain(cx, attachment, kind)? },
+        None => Target {
+            release: Some(application(cx, attachment)?),
+            endpoint: Endpoint::Service(endpoint(cx, attachment)?),
+        },
+    })
 }
 
 fn guards<'a>(cx: &Context<'a>, attachment: &'a Attachment) -> impl Iterator<Item = &'a Guard> {

@@ -9,10 +9,10 @@ use mooring_api::{
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 
-use super::{Parts, claim, gate};
+use super::{Parts, claim, endpoint::Endpoint, gate};
 use crate::{
     decision::{Context, Plan},
-    index::{Attachment, FilterField, Key, Kind, LOST, Release, Row},
+    index::{Attachment, FilterField, Key, Kind, LOST, Record, Row, Table},
     ledger::restore::live_owners,
 };
 
@@ -33,8 +33,21 @@ pub(super) fn update(cx: &Context, parts: &Parts, plan: &mut Plan) -> bool {
     if had.len() > attachment.recorded_addresses.len() {
         metadata["annotations"][annotation::ADDRESSES] = record::write(&attachment.meta.key, &had).into();
     }
-    if let Ok(release) = gate::application(cx, attachment) {
-        record_application(cx, parts, release, &mut metadata, plan);
+    match attachment.spec.plain_kind().map(|kind| gate::plain(cx, attachment, kind)) {
+        Some(Ok(endpoint)) => {
+            if let Endpoint::Vm(vm) = endpoint {
+                record_owner(attachment, &cx.index.vms, vm, &mut metadata, plan);
+            }
+            record_uid(cx, parts, &mut metadata);
+        }
+        Some(Err(_)) => {}
+        None => {
+            if let Ok(release) = gate::application(cx, attachment) {
+                record_owner(attachment, &cx.index.releases, release, &mut metadata, plan);
+                record_uid(cx, parts, &mut metadata);
+                record_lineage(attachment, &mut metadata);
+            }
+        }
     }
     if attachment.adopted.is_none() {
         let last_write = attachment.foreign_write.as_ref().map(|(time, _)| time.to_string());
@@ -68,35 +81,37 @@ fn filters(attachment: &Row<Attachment>) -> Option<String> {
     (!list.is_empty()).then_some(list)
 }
 
-/// Gives the attachment its lineage, its application as an owner, and the record of its UID.
-fn record_application(
-    cx: &Context,
-    parts: &Parts,
-    release: &Row<Release>,
+fn record_owner<T: Record>(
+    attachment: &Row<Attachment>,
+    table: &Table<T>,
+    owner: &Row<T>,
     metadata: &mut Value,
     plan: &mut Plan,
 ) {
+    if gate::recorded_owner(attachment).is_none() {
+        // The garbage collector would delete an attachment whose owner has just gone.
+        plan.confirm(table, &owner.meta.key);
+        let owners = attachment.meta.owners.iter().cloned().chain([owner.as_owner()]);
+        metadata["ownerReferences"] = json!(owners.collect_vec());
+    }
+}
+
+/// A restored attachment keeps the UID of its backup until it has taken its claim back.
+fn record_uid(cx: &Context, parts: &Parts, metadata: &mut Value) {
     let attachment = parts.attachment;
-    let application = &attachment.spec.application_ref;
-    let is_owned = gate::recorded_owner(attachment).is_some();
     let is_restoring = parts.claim.is_none() && claim::restore(cx, attachment).is_some();
-    let recorded = if is_restoring { attachment.recorded_uid.as_ref() } else { Some(&attachment.meta.uid) };
-    if is_owned
-        && attachment.lineage.as_ref() == Some(application)
-        && attachment.recorded_uid.as_ref() == recorded
-    {
-        return;
+    if !is_restoring && attachment.recorded_uid.as_ref() != Some(&attachment.meta.uid) {
+        metadata["annotations"][annotation::UID] = json!(attachment.meta.uid);
     }
-    // The garbage collector would delete an attachment whose owner has just gone.
-    if !is_owned {
-        plan.confirm(&cx.index.releases, &release.meta.key);
+}
+
+fn record_lineage(attachment: &Attachment, metadata: &mut Value) {
+    let application = &attachment.spec.application_ref;
+    if attachment.lineage.as_ref() != Some(application) {
+        metadata["labels"] = json!({
+            label::APPLICATION_GROUP: application.group,
+            label::APPLICATION_KIND: application.kind,
+            label::APPLICATION_NAME: application.name,
+        });
     }
-    let owners = attachment.meta.owners.iter().cloned().chain((!is_owned).then(|| release.as_owner()));
-    metadata["ownerReferences"] = json!(owners.collect_vec());
-    metadata["annotations"][annotation::UID] = json!(recorded);
-    metadata["labels"] = json!({
-        label::APPLICATION_GROUP: application.group,
-        label::APPLICATION_KIND: application.kind,
-        label::APPLICATION_NAME: application.name,
-    });
 }

@@ -1,12 +1,16 @@
 //! Turns an EndpointAttachment into a claim and a LoadBalancer Service.
 
 mod claim;
+mod endpoint;
 mod gate;
 mod metadata;
+mod ports;
 mod render;
+mod slices;
 mod status;
 mod takeover;
 
+use endpoint::Endpoint;
 use itertools::Itertools;
 use mooring_api::{Reason, condition, keys::annotation};
 
@@ -40,9 +44,7 @@ impl<'a> Parts<'a> {
 }
 
 pub(crate) fn reconcile(cx: &Context, attachment: &Row<Attachment>, plan: &mut Plan) {
-    // Flux's CRD going missing does not say that the application has.
-    let is_in_doubt = gate::recorded_owner(attachment).is_some() && !cx.index.releases.is_served();
-    if attachment.meta.deleting || is_in_doubt {
+    if attachment.meta.deleting || gate::is_in_doubt(cx, attachment) {
         return;
     }
     if let Some(problem) = neighbours::narrow_attachments(cx) {
@@ -137,13 +139,20 @@ fn provision(cx: &Context, parts: &Parts, target: &gate::Target, plan: &mut Plan
     let withdraw = |reason, message: &str| Stop::Withdraw(Problem::new(reason, message));
     let wait = |reason, message: String| Stop::Wait(Problem::new(reason, message));
 
-    gate::check_guards(cx, attachment, target.release).map_err(Stop::Withdraw)?;
+    // First, since the Service may have to stay as it is while the pod changes.
+    if let (Some(service), Endpoint::Pod(pod)) = (parts.service(), target.endpoint) {
+        slices::update(cx, service, pod, plan);
+    }
+    target
+        .release
+        .map_or(Ok(()), |release| gate::check_guards(cx, attachment, release))
+        .map_err(Stop::Withdraw)?;
     if let Some(service) = parts.service().filter(|service| cx.settings.is_delegated(service) && has_method) {
         takeover::check_present(cx, attachment, service).map_err(Stop::Withdraw)?;
     }
     check_suspension(cx, parts).map_err(Stop::Wait)?;
     check_filters(attachment).map_err(Stop::Wait)?;
-    let ports = render::ports(&attachment.spec.load_balancer, target.endpoint).map_err(Stop::Withdraw)?;
+    let ports = ports::of(&attachment.spec, target.endpoint)?;
     if has_method && !cx.settings.placement {
         let message = "this cluster has placement switched off; leave method out, or ask an admin";
         return Err(withdraw(Reason::DatapathContractUnavailable, message));
@@ -167,17 +176,22 @@ fn provision(cx: &Context, parts: &Parts, target: &gate::Target, plan: &mut Plan
     }
 
     let may_delegate = || match has_method {
-        true => takeover::check_new(cx, &cx.index.pods_behind(target.endpoint)).map_err(Stop::Wait),
+        true => takeover::check_new(cx, &target.endpoint.pods(cx)).map_err(Stop::Wait),
         false => Ok(()),
     };
-    let wanted = render::Rendering { attachment, endpoint: target.endpoint, claim, class, ports };
+    let wanted =
+        render::Rendering { attachment, selector: target.endpoint.selector(cx), claim, class, ports };
+    wanted.check_dns_annotations(cx, plan);
     let Some(service) = parts.service() else {
         if !parts.services.is_empty() {
             let message = "the previous Service is still being deleted; see its finalizers";
             return Err(wait(Reason::WithdrawalPending, message.into()));
         }
         claim::check_bound(claim)?;
-        gate::check_applied(cx, attachment, target.release).map_err(Stop::Wait)?;
+        target
+            .release
+            .map_or(Ok(()), |release| gate::check_applied(cx, attachment, release))
+            .map_err(Stop::Wait)?;
         may_delegate()?;
         check_first(cx, claim, plan).map_err(Stop::Wait)?;
         wanted.create(cx, plan);

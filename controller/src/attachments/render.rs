@@ -1,16 +1,15 @@
 //! The LoadBalancer Service that stands for an attachment.
 
 use itertools::Itertools;
-use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
 use mooring_api::{
     Reason,
-    attachment::{LoadBalancer, PLACEHOLDER_PORT},
-    filter::{Method, Protocol},
+    filter::Method,
     keys::{annotation, label},
     range::parse_cidr,
 };
 use serde_json::{Map, Value, json};
 
+use super::ports::Ports;
 use crate::{
     decision::{Context, Plan, Problem},
     index::{Attachment, Claim, Class, Provisioner, Row, Service, digest},
@@ -33,64 +32,23 @@ fn label_value(name: &str) -> String {
     if name.len() <= 63 { name.into() } else { format!("{name:.50}-{}", digest(name)) }
 }
 
-fn port(protocol: Protocol, number: u16) -> ServicePort {
-    ServicePort {
-        name: Some(format!("port-{number}")),
-        protocol: Some(protocol.to_string().to_uppercase()),
-        port: number.into(),
-        target_port: Some(IntOrString::Int(number.into())),
-        ..ServicePort::default()
-    }
-}
-
-pub(super) fn ports(asked: &LoadBalancer, endpoint: &Row<Service>) -> Result<Vec<ServicePort>, Problem> {
-    let nothing = |why: &str| {
-        Problem::new(Reason::NothingToPublish, format!("Service {} {why}", endpoint.meta.key.name()))
-    };
-    if endpoint.selector.is_empty() {
-        return Err(nothing("has no selector; name one that selects the application's pods"));
-    }
-    let is_placeholder =
-        endpoint.ports.iter().all(|port| endpoint.is_headless && port.port == i32::from(PLACEHOLDER_PORT));
-    let mut ports = match (is_placeholder, &asked.ports[..], asked.method) {
-        (_, [], Some(Method::PortList)) => Vec::new(),
-        (true, [], Some(Method::WholeIP)) => vec![port(Protocol::Tcp, PLACEHOLDER_PORT)],
-        (true, listed, _) => listed.iter().sorted().map(|&number| port(Protocol::Tcp, number)).collect(),
-        (false, [], _) => endpoint.ports.clone(),
-        (false, listed, _) => endpoint
-            .ports
-            .iter()
-            .filter(|port| listed.iter().any(|&number| port.port == i32::from(number)))
-            .cloned()
-            .collect(),
-    };
-    // A Service needs a port and each one is admitted, so take one that is admitted anyway.
-    if ports.is_empty() && asked.ports.is_empty() {
-        ports.extend(asked.extra_ports.first().map(|extra| port(extra.protocol, extra.port)));
-    }
-    match ports[..] {
-        [] if is_placeholder => Err(nothing("lists no ports of its own; set ports, or method WholeIP")),
-        [] => Err(nothing(&format!(
-            "has only the ports {}; list some of those",
-            endpoint.ports.iter().map(|port| port.port).join(", ")
-        ))),
-        _ => Ok(ports),
-    }
-}
-
 pub(super) struct Rendering<'a> {
     pub attachment: &'a Row<Attachment>,
-    pub endpoint: &'a Row<Service>,
+    pub selector: Vec<(String, String)>,
     pub claim: &'a Row<Claim>,
     pub class: &'a Row<Class>,
-    pub ports: Vec<ServicePort>,
+    pub ports: Ports,
 }
 
 /// The labels or annotations that are ours. One with no value must be absent.
-type Marks = Vec<(&'static str, Option<String>)>;
+type Marks<'a> = Vec<(&'a str, Option<String>)>;
 
 fn object(marks: Marks) -> Map<String, Value> {
     marks.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
+}
+
+fn list(items: &[impl std::fmt::Display]) -> Option<String> {
+    (!items.is_empty()).then(|| items.iter().join(","))
 }
 
 impl Rendering<'_> {
@@ -98,7 +56,10 @@ impl Rendering<'_> {
         let present = |marks: Marks| object(marks.into_iter().filter(|(_, value)| value.is_some()).collect());
         let mut metadata = metadata(self.attachment);
         let pin = first_pin(Provisioner::of(cx, self.class), &self.claim.wanted_ips().collect_vec());
-        for (field, marks) in [("labels", self.labels(cx)), ("annotations", self.annotations())] {
+        for (field, marks) in [
+            ("labels", self.labels(cx)),
+            ("annotations", [self.annotations(), self.dns_annotations(cx)].concat()),
+        ] {
             let pinned = pin[field].as_object().cloned().unwrap_or_default();
             metadata[field] = present(marks).into_iter().chain(pinned).collect();
         }
@@ -127,17 +88,19 @@ impl Rendering<'_> {
             return Err(Problem::new(Reason::RenderFailed, message));
         }
         let labels = self.labels(cx);
-        let annotations = self.annotations();
+        let (annotations, dns) = (self.annotations(), self.dns_annotations(cx));
         let is_current = labels.iter().all(|(key, value)| service.label(key) == value.as_deref())
             && annotations.iter().all(|(key, value)| service.annotation(key) == value.as_deref())
+            && dns.iter().all(|(key, value)| service.dns_annotations.get(*key) == value.as_ref())
             && (service.is_load_balancer && service.is_local == self.is_local(cx))
             && service.allocates_node_ports == cx.settings.allocate_node_ports
             && (service.families == families && service.requires_dual_stack == (families.len() > 1))
-            && (service.selector == self.endpoint.selector && service.ports == self.ports)
+            && (service.selector == self.selector && service.ports == self.ports.listed)
             && service.source_ranges == self.source_ranges();
         if !is_current {
             let spec = self.spec(cx, Some(service));
-            let metadata = json!({ "labels": object(labels), "annotations": object(annotations) });
+            let metadata =
+                json!({ "labels": object(labels), "annotations": object([annotations, dns].concat()) });
             let message = format!("updated Service {name}");
             let request = plan.patch(service, json!({ "metadata": metadata, "spec": spec }));
             request.then_note(self.attachment, Reason::Rendered, message);
@@ -152,7 +115,7 @@ impl Rendering<'_> {
             || !self.claim.wanted_ips().all(|ip| placement::announces(cx, ip))
     }
 
-    fn labels(&self, cx: &Context) -> Marks {
+    fn labels(&self, cx: &Context) -> Marks<'static> {
         let method = self.attachment.spec.load_balancer.method;
         vec![
             (label::ATTACHMENT, Some(label_value(self.attachment.meta.key.name()))),
@@ -161,7 +124,7 @@ impl Rendering<'_> {
         ]
     }
 
-    fn annotations(&self) -> Marks {
+    fn annotations(&self) -> Marks<'static> {
         let asked = &self.attachment.spec.load_balancer;
         let is_port_list = asked.method == Some(Method::PortList);
         vec![
@@ -169,11 +132,28 @@ impl Rendering<'_> {
             (annotation::WHOLE_IP, asked.method.map(|_| (!is_port_list).to_string())),
             (annotation::ALLOW_ICMP, is_port_list.then(|| asked.allow_icmp.unwrap_or(true).to_string())),
             (annotation::EGRESS, asked.egress.map(|egress| egress.to_string())),
-            (
-                annotation::EXTRA_PORTS,
-                (!asked.extra_ports.is_empty()).then(|| asked.extra_ports.iter().join(",")),
-            ),
+            (annotation::EXTRA_PORTS, list(&self.ports.extra)),
+            (annotation::EGRESS_FOR, list(&asked.egress_for)),
+            (annotation::FAILOVER, asked.failover.map(|failover| failover.to_string())),
         ]
+    }
+
+    /// One that is no longer allowed is taken back.
+    fn dns_annotations<'a>(&'a self, cx: &Context<'a>) -> Marks<'a> {
+        let (allowed, asked) = (&cx.settings.dns_annotations, &self.attachment.dns_annotations);
+        let value = |key| asked.get(key).filter(|_| allowed.contains(key)).cloned();
+        allowed.iter().chain(asked.keys()).unique().map(|key| (key.as_str(), value(key))).collect()
+    }
+
+    pub(super) fn check_dns_annotations(&self, cx: &Context, plan: &mut Plan) {
+        let ignored =
+            self.attachment.dns_annotations.keys().filter(|key| !cx.settings.dns_annotations.contains(key));
+        if let Some(ignored) = list(&ignored.collect_vec()) {
+            let message = format!(
+                "the Service does not get {ignored}; an admin can allow that in the chart's attachments.dnsAnnotations"
+            );
+            plan.warn(self.attachment, Reason::InvalidAnnotation, message);
+        }
     }
 
     /// Text that cannot be read is passed on, for the API server or placement to refuse.
@@ -189,9 +169,8 @@ impl Rendering<'_> {
         };
         let families = self.claim.family.families();
         let dropped = old.iter().flat_map(|old| &old.selector).map(|(key, _)| (key.clone(), Value::Null));
-        let selector: Map<_, _> = dropped
-            .chain(self.endpoint.selector.iter().map(|(key, value)| (key.clone(), json!(value))))
-            .collect();
+        let selector: Map<_, _> =
+            dropped.chain(self.selector.iter().map(|(key, value)| (key.clone(), json!(value)))).collect();
         json!({
             "type": "LoadBalancer",
             "loadBalancerClass": Some(class).filter(|class| !class.is_empty()),
@@ -200,7 +179,7 @@ impl Rendering<'_> {
             "ipFamilyPolicy": if families.len() > 1 { "RequireDualStack" } else { "SingleStack" },
             "ipFamilies": families,
             "selector": selector,
-            "ports": self.ports,
+            "ports": self.ports.listed,
             "loadBalancerSourceRanges": self.source_ranges(),
         })
     }

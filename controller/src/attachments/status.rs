@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use mooring_api::{
     Reason,
     attachment::{AttachmentPhase, EGRESS_PRIMARY, OVER_SHARE, PROGRAMMED, PROVISIONED, RESOLVED},
-    condition::{self, Verdict},
+    condition::{self, READY, Verdict},
     nat::Role,
 };
 
@@ -57,7 +57,9 @@ pub(super) fn stand_aside(cx: &Context, attachment: &Row<Attachment>, why: Probl
     let mut status = attachment.status.clone();
     status.observed_generation = generation;
     status.phase = Some(AttachmentPhase::Pending);
-    why.verdict(PROVISIONED).record(&mut status.conditions, generation, cx.now);
+    for type_ in [PROVISIONED, READY] {
+        why.clone().verdict(type_).record(&mut status.conditions, generation, cx.now);
+    }
     plan.set_status(attachment, &attachment.status, &status);
 }
 
@@ -97,12 +99,15 @@ pub(super) fn report(
     } else {
         verdicts.extend(service.and_then(|service| outage(cx, service)));
     }
-    status.phase =
-        Some(match verdicts.iter().all(|verdict| verdict.holds || verdict.type_ == EGRESS_PRIMARY) {
-            true => AttachmentPhase::Attached,
-            false if is_detached => AttachmentPhase::Detached,
-            false => AttachmentPhase::Pending,
-        });
+    let failing = verdicts.iter().find(|verdict| !verdict.holds && verdict.type_ != EGRESS_PRIMARY).cloned();
+    status.phase = Some(match failing {
+        None => AttachmentPhase::Attached,
+        Some(_) if is_detached => AttachmentPhase::Detached,
+        Some(_) => AttachmentPhase::Pending,
+    });
+    let attached =
+        || Verdict::holds(READY, Reason::Attached, format!("traffic flows through {}", status.address_list));
+    verdicts.push(failing.map_or_else(attached, |failing| Verdict { type_: READY, ..failing }));
     condition::drop_stale(&mut status.conditions, &[PROGRAMMED, EGRESS_PRIMARY, OVER_SHARE], &verdicts);
     for verdict in verdicts {
         verdict.record(&mut status.conditions, attachment.meta.generation, cx.now);

@@ -150,9 +150,14 @@ impl Plan {
         metadata: Value,
         spec: Value,
     ) -> &mut Request {
-        let key = Key::new(namespace, metadata["name"].as_str().unwrap_or_default());
+        self.create_whole::<T>(namespace, json!({ "metadata": metadata, "spec": spec }))
+    }
+
+    /// For a kind that has no `spec`.
+    pub(crate) fn create_whole<T: Record>(&mut self, namespace: &str, mut object: Value) -> &mut Request {
+        let key = Key::new(namespace, object["metadata"]["name"].as_str().unwrap_or_default());
         let ApiResource { api_version, kind, .. } = T::KIND.resource();
-        let object = json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec });
+        (object["apiVersion"], object["kind"]) = (api_version.into(), kind.into());
         self.requests.push_mut(Request { verb: Verb::Create(object), ..Request::confirm(T::KIND, key, None) })
     }
 

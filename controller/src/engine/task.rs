@@ -55,6 +55,7 @@ impl Task {
             Kind::Address | Kind::Claim => &[Ledger, Provisioners, Association],
             Kind::Service => &[Association, Placement],
             Kind::Gateway => &[Association],
+            Kind::Namespace => &[Ledger],
             Kind::NatMap => {
                 let workload = index.nat_maps.get(key).map(|map| Rc::new(map.spec.workload.clone()));
                 return workload.map(Self::Workload).into_iter().collect();
@@ -76,6 +77,7 @@ impl Task {
             Self::Object(_, Kind::Address, key) => {
                 index.addresses.get(key).and_then(|address| address.claim.as_ref()).map_or("", Key::namespace)
             }
+            Self::Object(_, Kind::Namespace, key) => key.name(),
             Self::Object(_, _, key) | Self::Verify(_, key) | Self::Undecodable(_, key) => key.namespace(),
             Self::Workload(workload) => &workload.namespace,
             _ => "",
@@ -116,7 +118,7 @@ impl Task {
 
 fn reconcile_object(cx: &Context, stage: Stage, kind: Kind, key: &Key, plan: &mut Plan) -> Option<Subject> {
     use Stage::*;
-    let Index { attachments, classes, claims, addresses, services, gateways, .. } = cx.index;
+    let Index { attachments, classes, claims, addresses, services, gateways, namespaces, .. } = cx.index;
     // Under another's schema allowances vanish, and its own controller binds the claims.
     let binds = stage == Ledger || (stage, kind) == (Provisioners, Kind::Claim);
     if binds && let Some(Problem { reason, message }) = neighbours::narrow_ledger(cx) {
@@ -124,6 +126,7 @@ fn reconcile_object(cx: &Context, stage: Stage, kind: Kind, key: &Key, plan: &mu
             Kind::Class => plan.warn(classes.get(key)?, reason, message),
             Kind::Claim if !claims.get(key)?.is_bound() => plan.warn(claims.get(key)?, reason, message),
             Kind::Address => _ = addresses.get(key)?,
+            Kind::Namespace => _ = namespaces.get(key)?,
             _ => {}
         }
         return Some(Subject::Present);
@@ -133,6 +136,7 @@ fn reconcile_object(cx: &Context, stage: Stage, kind: Kind, key: &Key, plan: &mu
         (Ledger, Kind::Class) => ledger::class::reconcile(cx, classes.get(key)?, plan),
         (Ledger, Kind::Claim) => ledger::claim::reconcile(cx, claims.get(key)?, plan),
         (Ledger, Kind::Address) => ledger::address::reconcile(cx, addresses.get(key)?, plan),
+        (Ledger, Kind::Namespace) => ledger::namespace::reconcile(cx, namespaces.get(key)?, plan),
         (Provisioners, Kind::Class) => {
             provisioners::class::reconcile(cx, classes.get(key)?, plan);
             fence::external_ips::report(cx, classes.get(key)?, plan);

@@ -1,6 +1,6 @@
 //! Attachments, with what their annotations record of their past.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -13,7 +13,7 @@ use mooring_api::{
 };
 use strum::IntoEnumIterator;
 
-use super::{Index, Link, Meta, Record, Row, Service, ledger::recorded_uid, meta, word};
+use super::{Index, Key, Link, Meta, Record, Row, Service, ledger::recorded_uid, meta, word};
 
 /// In the annotation of filters, says that those missing from the spec were not removed by its tenant.
 pub(crate) const LOST: &str = "lost";
@@ -25,6 +25,7 @@ pub(crate) enum FilterField {
     SourceRanges,
     ExtraPorts,
     Egress,
+    EgressFor,
 }
 
 impl FilterField {
@@ -33,6 +34,7 @@ impl FilterField {
             Self::SourceRanges => !service.source_ranges.is_empty(),
             Self::ExtraPorts => service.annotation(annotation::EXTRA_PORTS).is_some(),
             Self::Egress => service.annotation(annotation::EGRESS).is_some(),
+            Self::EgressFor => service.annotation(annotation::EGRESS_FOR).is_some(),
         }
     }
 }
@@ -41,6 +43,7 @@ impl FilterField {
 pub(crate) struct Attachment {
     pub spec: EndpointAttachmentSpec,
     pub lineage: Option<ApplicationRef>,
+    pub dns_annotations: BTreeMap<String, String>,
     /// The UID that the attachment's annotation records: its own, or before a restore's.
     pub recorded_uid: Option<String>,
     /// The addresses that its annotation says it has had.
@@ -76,6 +79,7 @@ impl Record for Attachment {
         Self {
             spec,
             lineage: ApplicationRef::of(&metadata),
+            dns_annotations: meta::for_dns(&metadata),
             recorded_uid: recorded_uid(&metadata),
             recorded_addresses: record::read(&metadata),
             sequence: recorded(annotation::SEQUENCE).and_then(|text| text.parse().ok()),
@@ -92,14 +96,23 @@ impl Record for Attachment {
         links.extend(self.recorded_addresses.iter().copied().map(Link::Ip));
         let may_be_primary =
             self.spec.load_balancer.method.is_some() && self.spec.load_balancer.egress != Some(Egress::Never);
-        links.extend(
-            may_be_primary.then(|| Link::Service(meta.key.sibling(&self.spec.endpoint.service_name))),
-        );
+        links.extend(may_be_primary.then(|| self.endpoint_link(meta)));
         links
     }
 }
 
 impl Attachment {
+    /// The same for all attachments of one endpoint.
+    fn endpoint_link(&self, meta: &Meta) -> Link {
+        let ApplicationRef { kind, name, .. } = &self.spec.application_ref;
+        let endpoint = self
+            .spec
+            .endpoint
+            .as_ref()
+            .map_or_else(|| format!("{kind}/{name}"), |it| it.service_name.clone());
+        Link::Service(meta.key.sibling(&endpoint))
+    }
+
     pub(crate) fn named_claim(&self) -> Option<&str> {
         self.spec.load_balancer.claim_name.as_deref().filter(|name| !name.is_empty())
     }
@@ -116,6 +129,7 @@ impl Attachment {
             FilterField::SourceRanges => !asked.source_ranges.is_empty(),
             FilterField::ExtraPorts => !asked.extra_ports.is_empty(),
             FilterField::Egress => asked.egress.is_some(),
+            FilterField::EgressFor => !asked.egress_for.is_empty(),
         }
     }
 
@@ -127,6 +141,10 @@ impl Attachment {
 }
 
 impl Row<Attachment> {
+    pub(crate) fn application_key(&self) -> Key {
+        self.meta.key.sibling(&self.spec.application_ref.name)
+    }
+
     /// Sorts the oldest first.
     fn age(&self) -> (Timestamp, Option<u64>) {
         (self.meta.created, self.sequence)
@@ -157,8 +175,7 @@ impl Index {
         &'a self,
         attachment: &'a Row<Attachment>,
     ) -> impl Iterator<Item = &'a Row<Attachment>> {
-        let endpoint = attachment.meta.key.sibling(&attachment.spec.endpoint.service_name);
-        self.attachments.linked(&Link::Service(endpoint)).filter(|other| {
+        self.attachments.linked(&attachment.endpoint_link(&attachment.meta)).filter(|other| {
             other.age() < attachment.age() && !other.status.addresses.is_empty() && !other.meta.deleting
         })
     }

@@ -7,11 +7,11 @@ use k8s_openapi::{
 use serde::Deserialize;
 
 macro_rules! foreign_kind {
-    ($kind:ident, $group:literal, $version:literal, $plural:literal, $scope:ty, $($part:ident: $fields:ty),+) => {
+    ($kind:ident, $group:literal, $version:literal, $plural:literal, $scope:ty $(, $part:ident: $fields:ty)*) => {
         #[derive(Clone, Debug, Deserialize)]
         pub(crate) struct $kind {
             pub metadata: ObjectMeta,
-            $(#[serde(default)] pub $part: $fields,)+
+            $(#[serde(default)] pub $part: $fields,)*
         }
 
         impl k8s_openapi::Resource for $kind {
@@ -39,6 +39,7 @@ macro_rules! foreign_kind {
 
 foreign_kind!(HelmRelease, "helm.toolkit.fluxcd.io", "v2", "helmreleases", NamespaceResourceScope, spec: ReleaseSpec, status: ReleaseStatus);
 foreign_kind!(ApplicationDefinition, "cozystack.io", "v1alpha1", "applicationdefinitions", ClusterResourceScope, spec: DefinitionSpec);
+foreign_kind!(VirtualMachine, "kubevirt.io", "v1", "virtualmachines", NamespaceResourceScope);
 foreign_kind!(VirtualMachineInstance, "kubevirt.io", "v1", "virtualmachineinstances", NamespaceResourceScope, status: VmiStatus);
 foreign_kind!(ServiceCIDR, "networking.k8s.io", "v1beta1", "servicecidrs", ClusterResourceScope, spec: ServiceCIDRSpec);
 

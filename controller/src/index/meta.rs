@@ -1,10 +1,10 @@
 //! What the index keeps of every object's metadata.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use mooring_api::gateway::Gateway;
+use mooring_api::{gateway::Gateway, keys::annotation::EXTERNAL_DNS};
 
 /// An object's namespace and name. Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
@@ -93,6 +93,17 @@ pub(super) fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 
 pub(super) fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     meta.annotations.as_ref()?.get(key).map(String::as_str)
+}
+
+/// The annotations of external-dns.
+pub(super) fn for_dns(meta: &ObjectMeta) -> BTreeMap<String, String> {
+    let is_for_dns = |(key, _): &(&String, _)| EXTERNAL_DNS.iter().any(|prefix| key.starts_with(prefix));
+    meta.annotations
+        .iter()
+        .flatten()
+        .filter(is_for_dns)
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
 }
 
 /// Reads a name or a word whatever its letter case and surrounding spaces. Empty is absent.

@@ -1,5 +1,6 @@
 //! The cluster as decisions see it: one table of small parsed records for each watched kind.
 
+mod allowance;
 mod application;
 mod attachment;
 mod audit;
@@ -24,6 +25,7 @@ mod workload;
 
 use std::{net::IpAddr, rc::Rc};
 
+pub(crate) use allowance::Allowance;
 pub(crate) use application::{Definition, Release};
 pub(crate) use attachment::{Attachment, FilterField, LOST};
 pub(crate) use audit::AuditRecord;
@@ -47,7 +49,7 @@ pub(crate) use provisioner::{
 pub(crate) use service::Service;
 pub(crate) use table::{AnyTable, Record, Row, Table};
 pub(crate) use tracker::{DependencyKey, DependencyTracker};
-pub(crate) use workload::{Pod, Slice, Vmi};
+pub(crate) use workload::{LAUNCHER_LABEL, Pod, SLICE_MANAGER, SLICE_SERVICE, Slice, Vm, Vmi};
 
 /// A way to find records other than by their own key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -90,6 +92,8 @@ pub(crate) enum Link {
     Allowance(Key),
     /// The claims of the key's namespace that have resolved to the class of the key's name.
     ClaimsOf(Key),
+    /// The IPAddressAllowances in this namespace.
+    Namespace(Box<str>),
     /// What carries the labels with this fingerprint.
     Labels(u64),
 }
@@ -185,6 +189,8 @@ tables! {
     cilium_configs: CiliumConfig,
     attachment_crds: AttachmentCrd,
     class_crds: ClassCrd,
+    vms: Vm,
+    allowances: Allowance,
 }
 
 impl Kind {

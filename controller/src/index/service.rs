@@ -24,12 +24,14 @@ const LABELS: [&str; 7] = [
     label::CILIUM_PINNED,
     label::EXCLUDE_FROM_BACKUP,
 ];
-const ANNOTATIONS: [&str; 17] = [
+const ANNOTATIONS: [&str; 19] = [
     annotation::CLAIM,
     annotation::CLASS,
     annotation::AUTO_CLAIM,
     annotation::EGRESS,
     annotation::EXTRA_PORTS,
+    annotation::EGRESS_FOR,
+    annotation::FAILOVER,
     annotation::WHOLE_IP,
     annotation::ALLOW_ICMP,
     annotation::METALLB_IPS,
@@ -48,6 +50,7 @@ const ANNOTATIONS: [&str; 17] = [
 pub(crate) struct Service {
     labels: Kept,
     annotations: Kept,
+    pub dns_annotations: BTreeMap<String, String>,
     pub application: Option<ApplicationRef>,
     /// Whether it mirrors a Service of a tenant's own Kubernetes cluster.
     pub is_guest_mirror: bool,
@@ -107,6 +110,7 @@ impl Record for Service {
         Self {
             labels: kept(&metadata.labels, &LABELS),
             annotations: kept(&metadata.annotations, &ANNOTATIONS),
+            dns_annotations: meta::for_dns(&metadata),
             application: ApplicationRef::of(&metadata),
             is_guest_mirror: meta::label(&metadata, label::GUEST_SERVICE).is_some(),
             is_load_balancer: spec.type_.as_deref() == Some("LoadBalancer"),

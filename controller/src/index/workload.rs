@@ -1,4 +1,4 @@
-//! Pods, VMIs and EndpointSlices: what stands behind a Service.
+//! Pods, VMs, VMIs and EndpointSlices: what stands behind a Service.
 
 use std::net::IpAddr;
 
@@ -10,6 +10,8 @@ use k8s_openapi::{
 };
 use mooring_api::{
     Family,
+    attachment::PlainKind,
+    keys::annotation::DIGEST,
     nat::{Workload, WorkloadKind},
     network::{
         kube_ovn::{ADDRESS_ANNOTATION, SUBNET_ANNOTATION},
@@ -19,9 +21,14 @@ use mooring_api::{
 };
 
 use super::{
-    Index, Link, Meta, Record, Row, Service, digest, fingerprint, foreign,
+    Index, Key, Link, Meta, Record, Row, Service, digest, fingerprint, foreign,
     meta::{annotation, label},
 };
+
+/// KubeVirt gives it to a VMI's pods, with the VMI's UID. Its labels that hold a name hold the guest's hostname.
+pub(crate) const LAUNCHER_LABEL: &str = "kubevirt.io/created-by";
+pub(crate) const SLICE_SERVICE: &str = "kubernetes.io/service-name";
+pub(crate) const SLICE_MANAGER: &str = "endpointslice.kubernetes.io/managed-by";
 
 /// What the chart labels the agents' pods with.
 const AGENT_LABELS: [(&str, &str); 2] =
@@ -161,11 +168,25 @@ impl Row<Pod> {
     }
 }
 
+/// It outlasts its VMIs, and only its existence matters.
+#[derive(PartialEq)]
+pub(crate) struct Vm;
+
+impl Record for Vm {
+    type Object = foreign::VirtualMachine;
+    const KEEPS_OWNERS: bool = false;
+
+    fn parse(_: foreign::VirtualMachine) -> Self {
+        Self
+    }
+}
+
 #[derive(PartialEq)]
 pub(crate) struct Vmi {
     pub node: Option<String>,
     /// The target of a migration, from the first sign that the guest runs there.
     pub arrived_on: Option<String>,
+    pub arrived_at: Option<Timestamp>,
     /// The launcher pod that the guest has left, or will never reach.
     pub spent_pod: Option<String>,
 }
@@ -176,12 +197,13 @@ impl Record for Vmi {
 
     fn parse(vmi: foreign::VirtualMachineInstance) -> Self {
         let state = vmi.status.migration_state.unwrap_or_default();
+        let arrived_at = state.target_node_domain_ready_timestamp.as_ref().and_then(|it| it.parse().ok());
         let (arrived_on, spent_pod) = match state.target_node_domain_ready_timestamp {
             _ if state.failed => (None, state.target_pod),
             Some(_) => (state.target_node, state.source_pod),
             None => (None, None),
         };
-        Self { node: vmi.status.node_name, arrived_on, spent_pod }
+        Self { node: vmi.status.node_name, arrived_on, arrived_at, spent_pod }
     }
 }
 
@@ -190,6 +212,8 @@ pub(crate) struct Slice {
     service: Option<String>,
     /// Whether Kubernetes keeps it true to a Service's selector.
     follows_selector: bool,
+    /// Only one of ours has it.
+    pub digest: Option<Box<str>>,
     ips: Vec<IpAddr>,
 }
 
@@ -198,10 +222,11 @@ impl Record for Slice {
     const KEEPS_OWNERS: bool = false;
 
     fn parse(slice: EndpointSlice) -> Self {
-        let manager = label(&slice.metadata, "endpointslice.kubernetes.io/managed-by");
+        let manager = label(&slice.metadata, SLICE_MANAGER);
         let written = slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses);
         Self {
-            service: label(&slice.metadata, "kubernetes.io/service-name").map(String::from),
+            service: label(&slice.metadata, SLICE_SERVICE).map(String::from),
+            digest: annotation(&slice.metadata, DIGEST).map(Into::into),
             follows_selector: manager == Some("endpointslice-controller.k8s.io"),
             // Kubernetes still reads `010.0.0.1`. Here it becomes an address that is nobody's pod.
             ips: written.map(|text| parse_address(text).unwrap_or(IpAddr::from([0; 4]))).collect(),
@@ -231,8 +256,30 @@ impl Index {
         pods.filter(move |pod| pod.meta.key.namespace() == namespace)
     }
 
+    /// The running pods of the VM of this name.
+    pub(crate) fn launchers_of(&self, vm: &Key) -> Vec<&Row<Pod>> {
+        let launchers = |vmi: &'_ Row<Vmi>| {
+            let labelled =
+                self.pods.linked(&Link::Labels(label_print(vm.namespace(), LAUNCHER_LABEL, &vmi.meta.uid)));
+            labelled.filter(|pod| pod.meta.key.namespace() == vm.namespace()).collect()
+        };
+        self.vmis.get(vm).map(launchers).unwrap_or_default()
+    }
+
+    pub(crate) fn running_pod(&self, key: &Key) -> Vec<&Row<Pod>> {
+        self.pods.get(key).filter(|pod| !pod.ips.is_empty()).into_iter().collect()
+    }
+
     /// The running pods behind a Service, all of its own namespace.
     pub(crate) fn pods_behind(&self, service: &Row<Service>) -> Vec<&Row<Pod>> {
+        // These follow a restart even while their Service may not be changed, as under a suspension.
+        if let Some(attachment) = self.attachment_of(service) {
+            match attachment.spec.plain_kind() {
+                Some(PlainKind::VirtualMachine) => return self.launchers_of(&attachment.application_key()),
+                Some(PlainKind::Pod) => return self.running_pod(&attachment.application_key()),
+                Some(PlainKind::Service) | None => {}
+            }
+        }
         let namespace = service.meta.key.namespace();
         let wanted =
             service.selector.iter().map(|(key, value)| label_print(namespace, key, value)).collect_vec();

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The most that the namespace may hold, if there is a most.
-fn limit(index: &Index, class: &Row<Class>, namespace: &str) -> Result<Option<usize>, Problem> {
+pub(super) fn limit(index: &Index, class: &Row<Class>, namespace: &str) -> Result<Option<usize>, Problem> {
     let Some(allowances) = &class.allowances else { return Ok(None) };
     let entry = index.namespaces.named(namespace).and_then(|namespace| {
         let mut readable =
@@ -31,7 +31,7 @@ fn counted(class: &Row<Class>, namespace: &str) -> Link {
     Link::Allowance(Key::new(namespace, class.meta.key.name()))
 }
 
-fn resting<'a>(cx: &Context<'a>, class: &Row<Class>, namespace: &str) -> Vec<&'a Row<Address>> {
+pub(super) fn resting<'a>(cx: &Context<'a>, class: &Row<Class>, namespace: &str) -> Vec<&'a Row<Address>> {
     let links = Family::ALL.map(|family| Link::Resting(Key::new(namespace, class.meta.key.name()), family));
     let released = links.iter().flat_map(|link| cx.index.addresses.linked(link));
     released.filter(|address| is_resting(cx, address)).collect()

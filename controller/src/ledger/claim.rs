@@ -311,6 +311,13 @@ fn status(
         }
     };
     status.phase = Some(phase);
-    verdict(BOUND, Reason::Bound, bound).record(&mut status.conditions, claim.meta.generation, cx.now);
+    status.observed_generation = claim.meta.generation;
+    for type_ in [BOUND, condition::READY] {
+        verdict(type_, Reason::Bound, bound.clone()).record(
+            &mut status.conditions,
+            claim.meta.generation,
+            cx.now,
+        );
+    }
     status
 }

@@ -17,6 +17,7 @@ mod allowance;
 mod choice;
 pub(crate) mod claim;
 pub(crate) mod class;
+pub(crate) mod namespace;
 mod phase;
 mod reclaim;
 pub(crate) mod restore;

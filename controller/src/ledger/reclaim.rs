@@ -115,6 +115,11 @@ pub(super) fn is_awaited(cx: &Context, address: &Address) -> bool {
     users.any(|user| !user.deleting && user.key.namespace() == claim.namespace())
 }
 
+/// For a Released address. `None` if it rests until an admin frees it.
+pub(super) fn rests_until(cx: &Context, address: &Row<Address>) -> Option<Timestamp> {
+    end_of_rest(cx, address, address.is_minted || address.reclaim_policy == ReclaimPolicy::Delete)
+}
+
 /// Returns `None` for an address that rests until an admin frees it.
 fn end_of_rest(cx: &Context, address: &Row<Address>, is_doomed: bool) -> Option<Timestamp> {
     let released = condition::find(&address.status.conditions, BOUND).filter(|_| address.is_released());

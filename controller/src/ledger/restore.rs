@@ -44,6 +44,7 @@ pub(crate) fn live_owners<'a>(index: &Index, meta: &'a Meta) -> Vec<&'a OwnerRef
         let present = match &*owner.kind {
             "EndpointAttachment" => index.attachments.get(&key).map(|it| &it.meta),
             "HelmRelease" => index.releases.get(&key).map(|it| &it.meta),
+            "VirtualMachine" => index.vms.get(&key).map(|it| &it.meta),
             "Service" => index.services.get(&key).map(|it| &it.meta),
             _ => None,
         };

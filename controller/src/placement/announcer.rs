@@ -129,7 +129,7 @@ pub(super) fn choose(cx: &Context, service: &Row<Service>) -> Result<Backend, Pr
         uid: uid.clone(),
     };
     let active = Site { node: node.meta.key.name().into(), ..Site::default() };
-    Ok(Backend { workload, active, others: Vec::new(), ready_workloads: 1 })
+    Ok(Backend { workload, active, others: Vec::new(), ready_workloads: 1, excused_until: None })
 }
 
 /// From when the node of a map without backends must have a live Lease.

@@ -3,9 +3,10 @@
 use std::{cmp::Reverse, net::IpAddr};
 
 use itertools::Itertools;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use mooring_api::{
     Reason,
+    attachment::Failover,
     nat::{NATMap, Role, Workload},
 };
 
@@ -15,6 +16,9 @@ use crate::{
     index::{Key, Link, NatMap, Pod, Row, Service},
 };
 
+/// How long a migration's target has for its first readiness probe: three of the default period.
+const FIRST_PROBE: SignedDuration = SignedDuration::from_secs(30);
+
 #[derive(Clone)]
 pub(super) struct Backend {
     pub workload: Workload,
@@ -23,6 +27,8 @@ pub(super) struct Backend {
     pub others: Vec<Site>,
     /// How many ready workloads the Service selects.
     pub ready_workloads: usize,
+    /// When a failover stops waiting for it to be ready after a migration.
+    pub excused_until: Option<Timestamp>,
 }
 
 impl Backend {
@@ -58,19 +64,24 @@ impl Site {
     }
 }
 
-/// For a delegated Service: its present workload while that lives, else the oldest, ready if any is.
-pub(super) fn workload(cx: &Context, service: &Row<Service>) -> Result<Backend, Problem> {
+/// For a delegated Service: its present workload while that lives, or with a failover while it is ready.
+/// Else the oldest, ready if any is.
+pub(super) fn workload(cx: &Context, service: &Row<Service>, failover: Failover) -> Result<Backend, Problem> {
     let (on_host, pods): (Vec<_>, Vec<_>) =
         cx.index.pods_behind(service).into_iter().partition(|pod| pod.host_network);
     let (pods, stranded): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| has_node(cx, pod));
     let maps = cx.index.nat_maps.linked(&Link::Service(service.meta.key.clone())).collect_vec();
     let ready_workloads = pods.iter().filter(|pod| pod.ready).map(|pod| pod.workload().uid).unique().count();
+    let by_workload = pods.iter().into_group_map_by(|pod| pod.workload().uid);
     let chosen = pods.iter().min_by_key(|pod| {
         // On a silent node a deleted pod never goes, so it gives way to a ready one.
         let is_replaced = pod.meta.deleting && ready_workloads > 0;
         let uid = pod.workload().uid;
         let is_present = maps.iter().any(|map| map.spec.workload.uid == uid);
-        (is_replaced, !is_present, pod.meta.deleting, !pod.ready, pod.meta.seniority())
+        // In a migration there is a moment at which neither pod is ready.
+        let is_down = !pod.ready && by_workload[&uid].len() == 1 && excused_until(cx, pod).is_none();
+        let gives_way = failover == Failover::OnNotReady && is_down && ready_workloads > 0;
+        (is_replaced || gives_way, !is_present, pod.meta.deleting, !pod.ready, pod.meta.seniority())
     });
     let Some(chosen) = chosen else {
         return Err(match (stranded.first(), on_host.first()) {
@@ -98,7 +109,14 @@ pub(super) fn workload(cx: &Context, service: &Row<Service>) -> Result<Backend, 
     let is_new = |site: &Site| site.node != active.node && others.iter().all(|other| other.node != site.node);
     let target = starting_target(cx, &workload, &active).filter(is_new);
     others.extend(target.filter(|_| others.len() < NATMap::MAX_PEERS));
-    Ok(Backend { workload, active, others, ready_workloads })
+    let excused_until = excused_until(cx, chosen).filter(|_| failover == Failover::OnNotReady);
+    Ok(Backend { workload, active, others, ready_workloads, excused_until })
+}
+
+fn excused_until(cx: &Context, pod: &Row<Pod>) -> Option<Timestamp> {
+    let Workload { namespace, name, uid, .. } = pod.workload();
+    let vmi = cx.index.vmis.get(&Key::new(&namespace, &name)).filter(|vmi| vmi.meta.uid == uid)?;
+    vmi.arrived_at?.checked_add(FIRST_PROBE).ok().filter(|&end| !pod.ready && cx.now < end)
 }
 
 /// A migration's target whose pod shows no IP yet. Kube-OVN sends the VM's outside traffic through

@@ -9,7 +9,7 @@ use mooring_api::{
     Family, Reason,
     attachment::Egress,
     keys::label,
-    limits::ADDRESSES_PER_WORKLOAD,
+    limits::{ADDRESSES_PER_WORKLOAD, EGRESS_RULES_PER_WORKLOAD},
     nat::{Entry, NATMapSpec, Role, Summary, Withdrawal, Workload, WorkloadKind},
 };
 use serde_json::json;
@@ -134,6 +134,9 @@ fn entries(
         admitted.push((entry.clone(), egress));
     }
     for family in Family::ALL {
+        rank_egress_rules(
+            admitted.iter_mut().map(|(entry, _)| entry).filter(|it| Family::of(it.address) == family),
+        );
         // A suspended address comes first whatever its tenant says, as the primary has no fallback.
         let willing = admitted.iter_mut().filter(|(entry, egress)| {
             Family::of(entry.address) == family && (entry.suspended || *egress != Egress::Never)
@@ -159,6 +162,20 @@ fn entries(
         }
     }
     admitted.into_iter().map(|(entry, _)| entry).sorted_by_key(|entry| entry.address).collect()
+}
+
+/// The oldest come first, and an entry whose rules do not all fit has none.
+fn rank_egress_rules<'a>(by_age: impl Iterator<Item = &'a mut Entry>) {
+    let mut taken = 0;
+    for entry in by_age.filter(|entry| !entry.egress_for.is_empty()) {
+        let count = entry.egress_rules().len();
+        if taken + count <= EGRESS_RULES_PER_WORKLOAD {
+            entry.egress_rank = Some(taken as u8);
+            taken += count;
+        } else {
+            entry.egress_for.clear();
+        }
+    }
 }
 
 /// What one of the workload's nodes should hold, withdrawals apart.

@@ -20,9 +20,11 @@ use backend::{Backend, Site};
 use itertools::Itertools;
 use mooring_api::{
     Family, Reason,
+    attachment::Failover,
     nat::{Announce, Entry, ServiceRef},
 };
 use service_config::ServiceConfig;
+pub(crate) use service_config::contradiction;
 
 use crate::{
     association,
@@ -54,7 +56,14 @@ impl<'a> Desired<'a> {
             return None;
         }
         let (config, backend) = match is_delegated {
-            true => (ServiceConfig::read(service), backend::workload(cx, service)),
+            true => {
+                let config = ServiceConfig::read(service, last_entry(cx, service));
+                // A suspension may be what makes a workload unready, and must stay with it.
+                let is_suspended = |&ip| cx.index.address_of(ip).is_some_and(|it| it.suspended.is_some());
+                let failover = if ips.iter().any(is_suspended) { Failover::Never } else { config.failover };
+                let backend = backend::workload(cx, service, failover);
+                (config, backend)
+            }
             false => (ServiceConfig::default(), announcer::choose(cx, service)),
         };
         let mut desired = Self { service, config, backend, entries: Vec::new(), refusals: Vec::new() };
@@ -124,12 +133,19 @@ impl<'a> Desired<'a> {
             digest: format!("{}-{setting}", self.config.digest()),
             filter: self.config.filter.clone(),
             egress: false,
+            egress_for: self.config.egress_for.clone(),
+            egress_rank: None,
             suspended,
             announce,
             contested: false,
             interfaces,
         })
     }
+}
+
+fn last_entry<'a>(cx: &Context<'a>, service: &Row<Service>) -> Option<&'a Entry> {
+    let maps = cx.index.nat_maps.linked(&Link::Service(service.meta.key.clone()));
+    maps.flat_map(|map| &map.spec.addresses).find(|entry| entry.service.uid == service.meta.uid)
 }
 
 /// Whether our agents translate or announce any address of the Service.
@@ -147,7 +163,7 @@ fn served_addresses(cx: &Context, service: &Row<Service>) -> Vec<IpAddr> {
 
 /// Whether a node has confirmed each of the Service's addresses under the settings that it has now.
 pub(crate) fn is_confirmed(cx: &Context, service: &Row<Service>) -> bool {
-    let config = ServiceConfig::read(service).digest();
+    let config = ServiceConfig::read(service, None).digest();
     association::addresses(cx, service).into_iter().all(|ip| {
         cx.index.nat_maps.linked(&Link::Ip(ip)).any(|map| {
             let entry = map.entry_for(ip, &service.meta);

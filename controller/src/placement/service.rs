@@ -3,9 +3,9 @@
 use itertools::Itertools;
 use mooring_api::{
     Reason,
-    attachment::{EGRESS_PRIMARY, Egress, OVER_SHARE},
+    attachment::{EGRESS_PRIMARY, Egress, Failover, OVER_SHARE},
     condition::{self, Verdict},
-    limits::ADDRESSES_PER_WORKLOAD,
+    limits::{ADDRESSES_PER_WORKLOAD, EGRESS_RULES_PER_WORKLOAD},
     nat::{Announce, Entry, FailureReason, PROGRAMMED, Workload},
 };
 use serde_json::json;
@@ -26,6 +26,9 @@ use crate::{
 /// Returns the workload that the Service's addresses belong on.
 pub(crate) fn reconcile(cx: &Context, service: &Row<Service>, plan: &mut Plan) -> Option<Workload> {
     let desired = Desired::of(cx, service);
+    if let Some(end) = desired.as_ref().and_then(|it| it.backend.as_ref().ok()?.excused_until) {
+        plan.revisit_at(end);
+    }
     let verdicts = desired.as_ref().map(|desired| verdicts(cx, desired, plan)).unwrap_or_default();
 
     let mut conditions = service.conditions.clone();
@@ -56,7 +59,7 @@ fn verdicts(cx: &Context, desired: &Desired, plan: &mut Plan) -> Vec<Verdict> {
     desired.config.misread.iter().for_each(|message| plan.warn(service, Reason::InvalidAnnotation, message));
     let conflicts = desired.refusals.iter().filter(|problem| problem.reason == Reason::AddressConflict);
     conflicts
-        .chain(&desired.config.closed)
+        .chain(&desired.config.refused)
         .for_each(|problem| plan.warn(service, problem.reason, &problem.message));
     if !service.is_local && desired.entries.iter().any(|entry| entry.announce == Announce::None) {
         let message = "the address works only if its traffic arrives at the backend's node; set externalTrafficPolicy: Local";
@@ -70,9 +73,11 @@ fn verdicts(cx: &Context, desired: &Desired, plan: &mut Plan) -> Vec<Verdict> {
         plan.warn(service, Reason::OverShare, &message);
         verdicts.push(Verdict::holds(OVER_SHARE, Reason::OverShare, message));
     }
-    if let Some(backend) = backend.filter(|backend| backend.ready_workloads > 1) {
+    if let Some(backend) =
+        backend.filter(|backend| backend.ready_workloads > 1 && desired.config.failover == Failover::Never)
+    {
         let message = format!(
-            "several workloads are ready and only {} is served; select just one",
+            "several workloads are ready and only {} is served; select just one, or set failover",
             backend.workload.name
         );
         plan.warn(service, Reason::MultipleBackends, &message);
@@ -84,7 +89,7 @@ fn verdicts(cx: &Context, desired: &Desired, plan: &mut Plan) -> Vec<Verdict> {
 fn programmed(cx: &Context, desired: &Desired, map: Option<&Row<NatMap>>) -> Result<String, Problem> {
     let (lacking, refused): (Vec<_>, Vec<_>) =
         desired.refusals.iter().partition(|it| it.reason == Reason::BackendLacksFamily);
-    if let Some(problem) = refused.into_iter().chain(&desired.config.closed).next() {
+    if let Some(problem) = refused.into_iter().chain(&desired.config.refused).next() {
         return Err(problem.clone());
     }
     let backend = desired.backend.as_ref().map_err(Problem::clone)?;
@@ -141,6 +146,13 @@ fn check_entry(
     match outcome.map(|outcome| &outcome.failure) {
         None => Err(unconfirmed()),
         Some(None) if entry.suspended => Err(suspension(cx, ip)),
+        Some(None) if entry.egress_for != wanted.egress_for => Err(Problem::new(
+            Reason::LimitExceeded,
+            format!(
+                "{ip} is served without its egress rules, as {} has room for only {EGRESS_RULES_PER_WORKLOAD}; remove some",
+                backend.workload.name
+            ),
+        )),
         Some(None) => Ok(()),
         Some(Some(failure)) => {
             let reason = match failure.reason {

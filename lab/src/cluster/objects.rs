@@ -74,6 +74,13 @@ pub fn attachment(namespace: &str, vm: &str, name: &str, load_balancer: Value) -
     object(API_VERSION, "EndpointAttachment", &format!("{namespace}/{name}"), spec)
 }
 
+/// Of a VirtualMachine, a Pod or a Service.
+pub fn plain_attachment(id: &str, kind: &str, name: &str, load_balancer: Value) -> Value {
+    let group = if kind == "VirtualMachine" { "kubevirt.io" } else { "" };
+    let spec = json!({"applicationRef": {"group": group, "kind": kind, "name": name}, "loadBalancer": load_balancer});
+    object("local.sdn.cozystack.io/v1alpha1", "EndpointAttachment", id, spec)
+}
+
 /// A LoadBalancer Service for port 80 of the pods labelled `app=web`.
 pub fn load_balancer(id: &str) -> Value {
     let spec = json!({

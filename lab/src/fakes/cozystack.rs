@@ -5,7 +5,9 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde_json::{Value, json};
 
 use crate::{
-    Guest, Lab, eventually,
+    Guest, Lab,
+    cluster::objects,
+    eventually,
     network::addresses::{JOIN, PODS},
 };
 
@@ -13,7 +15,7 @@ impl Lab {
     /// Installs the CRDs that Cozystack would have. A lab starts with them unless told not to.
     pub async fn install_cozystack(&self) -> Result<()> {
         self.install_crd("helm.toolkit.fluxcd.io", "v2", "HelmRelease", "Namespaced").await?;
-        self.install_crd("kubevirt.io", "v1", "VirtualMachineInstance", "Namespaced").await?;
+        self.install_kubevirt().await?;
         if self.cni().is_kube_ovn() {
             self.install_crd("kubeovn.io", "v1", "Subnet", "Cluster").await?;
             for (name, range) in [("ovn-default", PODS), ("join", JOIN)] {
@@ -26,6 +28,22 @@ impl Lab {
                 eventually("Subnets are served", async || self.admin.apply(&subnet).await).await?;
             }
         }
+        self.crds_established().await
+    }
+
+    pub async fn install_kubevirt(&self) -> Result<()> {
+        for kind in ["VirtualMachine", "VirtualMachineInstance"] {
+            self.install_crd("kubevirt.io", "v1", kind, "Namespaced").await?;
+        }
+        // KubeVirt's own role of this kind joins Kubernetes' `view`, and so `admin`.
+        let rbac = "rbac.authorization.k8s.io";
+        let role = json!({
+            "apiVersion": format!("{rbac}/v1"),
+            "kind": "ClusterRole",
+            "metadata": {"name": "kubevirt.io-view", "labels": {format!("{rbac}/aggregate-to-view"): "true"}},
+            "rules": [{"apiGroups": ["kubevirt.io"], "resources": ["virtualmachines"], "verbs": ["get", "list"]}],
+        });
+        self.admin.apply(role).await?;
         self.crds_established().await
     }
 
@@ -86,28 +104,50 @@ impl Lab {
             json!({"internal.cozystack.io/tenantresource": "true", "apps.cozystack.io/user-service": "true"});
         let placeholder = json!({"clusterIP": "None", "selector": selector, "ports": [{"port": 65535}]});
         let service = object("v1", "Service", merged([&lineage, &facing]), placeholder);
-        let mut vmi =
+        let vmi =
             object("kubevirt.io/v1", "VirtualMachineInstance", merged([&lineage, &selector]), json!({}));
         self.admin.apply(&helm_release).await?;
         self.admin.apply(&service).await?;
-        let uid = self.admin.apply(&vmi).await?["metadata"]["uid"].take();
+        self.launch_vmi(id, node, vmi, vec![helm_release, service]).await
+    }
 
+    /// Starts the plain VirtualMachine `NAMESPACE/NAME`, and makes it if it is missing. [`Self::remove`] only stops it.
+    pub async fn kubevirt_vm(&self, id: &str, node: &str) -> Result<Guest> {
+        self.vacancy(id, node).await?;
+        let object = |kind, spec| objects::object("kubevirt.io/v1", kind, id, spec);
+        self.admin.apply(object("VirtualMachine", json!({}))).await?;
+        // Many VMs of one image have the same hostname.
+        self.launch_vmi(id, node, object("VirtualMachineInstance", json!({"hostname": "debian"})), Vec::new())
+            .await
+    }
+
+    /// Makes a VMI and its pod, which has the VMI's labels.
+    async fn launch_vmi(
+        &self,
+        id: &str,
+        node: &str,
+        mut vmi: Value,
+        mut belongings: Vec<Value>,
+    ) -> Result<Guest> {
+        let uid = self.admin.apply(&vmi).await?["metadata"]["uid"].take();
+        let name = vmi["metadata"]["name"].as_str().unwrap_or_default();
         let launcher = json!({
             "kubevirt.io": "virt-launcher",
             "kubevirt.io/created-by": uid,
             "kubevirt.io/nodeName": node,
-            "vm.kubevirt.io/name": release,
+            "vm.kubevirt.io/name": vmi["spec"]["hostname"].as_str().unwrap_or(name),
         });
         let metadata = json!({
-            "namespace": namespace,
-            "name": format!("virt-launcher-{release}-{:05x}", rand::random_range(0..1 << 20)),
-            "labels": merged([&lineage, &selector, &launcher]),
-            "annotations": {"kubevirt.io/domain": release},
+            "namespace": vmi["metadata"]["namespace"],
+            "name": format!("virt-launcher-{name}-{:05x}", rand::random_range(0..1 << 20)),
+            "labels": merged([&vmi["metadata"]["labels"], &launcher]),
+            "annotations": {"kubevirt.io/domain": name},
             "ownerReferences": [
-                {"apiVersion": vmi["apiVersion"], "kind": vmi["kind"], "name": release, "uid": uid, "controller": true},
+                {"apiVersion": vmi["apiVersion"], "kind": vmi["kind"], "name": name, "uid": uid, "controller": true},
             ],
         });
-        let guest = self.run_guest(id, node, metadata, vec![helm_release, service, vmi.clone()]).await?;
+        belongings.push(vmi.clone());
+        let guest = self.run_guest(id, node, metadata, belongings).await?;
         let pod_uid = guest.pod["metadata"]["uid"].as_str().unwrap_or_default();
         vmi["status"] = json!({"phase": "Running", "nodeName": node, "activePods": {pod_uid: node}});
         self.admin.apply(vmi).await?;

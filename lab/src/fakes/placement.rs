@@ -22,6 +22,8 @@ pub fn secondary(address: IpAddr) -> Entry {
         digest: "0".into(),
         filter: Filter { method: Method::WholeIP, ..Filter::default() },
         egress: false,
+        egress_for: Vec::new(),
+        egress_rank: None,
         suspended: false,
         announce: Announce::L2,
         contested: false,

@@ -33,6 +33,8 @@ impl Fabric {
         client.connect("eth0", &router, "outside", MTU)?;
         client.ip(&(assign("eth0", CLIENT, OUTSIDE) + &default_routes(OUTSIDE.host(1))))?;
         client.ip(&each(|family| format!("route add local {} dev lo", CROWD.of(family))))?;
+        // IPv6 lets curl and ssh bind an address of that route only so.
+        client.sysctl("ipv6/ip_nonlocal_bind", "1")?;
         router.ip(&(assign("outside", OUTSIDE.host(1), OUTSIDE) + &routes(CROWD, CLIENT)))?;
 
         let fabric = Self { client, router, switch };

@@ -1,9 +1,10 @@
 //! Real TCP, UDP and echo traffic between the lab's hosts.
 //!
-//! A [`Server`] answers with its host's name and the peer that it saw, then echoes what it got.
+//! A [`Server`] answers with its host's name, the peer that it saw and its own port, then echoes what it got.
 
 mod outside;
 pub mod packet;
+mod servers;
 pub(crate) mod sink;
 pub(crate) mod wire;
 
@@ -15,6 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use mooring_api::Family;
+pub use servers::Daemon;
 use socket2::{Domain, Protocol, Type};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -46,13 +48,15 @@ impl Transport {
 pub struct Seen {
     pub host: String,
     pub peer: SocketAddr,
+    /// The port that it answered on. The servers in QEMU's guests do not say.
+    pub port: Option<u16>,
 }
 
 impl Seen {
     fn parse(line: &[u8]) -> Result<Self> {
-        let (host, peer) =
-            str::from_utf8(line)?.trim().split_once(' ').context("the answer is not a server's")?;
-        Ok(Self { host: host.into(), peer: peer.parse()? })
+        let mut words = str::from_utf8(line)?.split_whitespace();
+        let (host, peer) = words.next().zip(words.next()).context("the answer is not a server's")?;
+        Ok(Self { host: host.into(), peer: peer.parse()?, port: words.next().map(str::parse).transpose()? })
     }
 }
 
@@ -278,9 +282,9 @@ impl Server {
 }
 
 async fn serve_tcp(listener: TcpListener, host: String) {
-    let mut connections = JoinSet::new();
+    let (mut connections, port) = (JoinSet::new(), listener.local_addr().map_or(0, |it| it.port()));
     while let Ok((mut stream, peer)) = listener.accept().await {
-        let greeting = format!("{host} {peer}\n");
+        let greeting = format!("{host} {peer} {port}\n");
         connections.spawn(async move {
             stream.set_nodelay(true)?;
             stream.write_all(greeting.as_bytes()).await?;
@@ -291,11 +295,11 @@ async fn serve_tcp(listener: TcpListener, host: String) {
 }
 
 async fn serve_udp(socket: UdpSocket, host: String) {
-    let mut datagram = vec![0; 1 << 16];
+    let (mut datagram, port) = (vec![0; 1 << 16], socket.local_addr().map_or(0, |it| it.port()));
     while let Ok((length, peer)) = socket.recv_from(&mut datagram).await {
         // The client finds out if the answer cannot be sent.
         _ = socket
-            .send_to(&[format!("{host} {peer}\n").as_bytes(), &datagram[..length]].concat(), peer)
+            .send_to(&[format!("{host} {peer} {port}\n").as_bytes(), &datagram[..length]].concat(), peer)
             .await;
     }
 }

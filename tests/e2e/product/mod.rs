@@ -3,6 +3,7 @@
 mod attachments;
 mod delegated;
 mod late_ip;
+mod several;
 mod takeover;
 
 use lab::{Cni, shared::wants_all_of_ovn};
@@ -17,6 +18,7 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     });
     let mut trials = venue.once(&attachments::cases());
     trials.extend(venue.for_each_family(&attachments::cases_for_each_family()));
+    trials.extend(venue.for_each_family(&several::cases()));
     trials.extend(venue.once(&delegated::cases()));
     let mut taken_over = vec![Cni::Gateway];
     if datapath == Datapath::Ebpf || wants_all_of_ovn() {

@@ -5,12 +5,14 @@ mod changes;
 mod checksums;
 mod clients;
 mod counters;
+mod egress_rules;
 mod errors;
 mod fragments;
 mod inbound;
 mod outbound;
 mod pod_networks;
 mod policy;
+mod port_rules;
 mod services;
 mod two_addresses;
 
@@ -53,6 +55,8 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         changes::cases(),
         announcing::cases(),
         counters::cases(),
+        port_rules::cases(),
+        egress_rules::cases(),
     ];
     let all = [everywhere.clone(), on_kube_ovn.concat()].concat();
     let few = pick(&all, REPRESENTATIVE);

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
 use mooring_api::{Family, nat::Datapath};
-use mooring_ebpf::{FRAGMENTS_PER_SECOND, ct_mark, mark, protocol};
+use mooring_ebpf::{EgressRule, FRAGMENTS_PER_SECOND, ct_mark, mark, protocol};
 use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
 
@@ -84,7 +84,15 @@ fn script(sh: &Shell, datapath: Datapath, by_source: bool) -> Result<String> {
 }
 
 fn for_each_family(template: &str) -> String {
-    let statements = template.lines().filter(|line| !line.trim_start().starts_with('#')).join("\n") + "\n";
+    let repeat = |line: &str| match line.trim_start().strip_prefix("$each_place") {
+        Some(rule) => {
+            let marks = (0..EgressRule::PLACES).map(ct_mark::egress_rule);
+            marks.map(|mark| rule.replace("$place", &mark.to_string())).join("\n")
+        }
+        None => line.into(),
+    };
+    let statements =
+        template.lines().filter(|line| !line.trim_start().starts_with('#')).map(repeat).join("\n") + "\n";
     Family::ALL.map(|family| fill(&statements, family)).concat()
 }
 
@@ -101,6 +109,7 @@ fn fill(template: &str, family: Family) -> String {
         .replace("$fragments", &rate(FRAGMENTS_PER_SECOND))
         .replace("$fragment", fragment)
         .replace("$new_flows", &rate(NEW_FLOWS_PER_SECOND))
+        .replace("$by_rule", "ct mark & 1 == 1")
         .replace("$inbound_mark", &ct_mark::INBOUND.to_string())
         .replace("$outbound_mark", &ct_mark::OUTBOUND.to_string())
         .replace("$port_closed_mark", &ct_mark::PORT_CLOSED.to_string())

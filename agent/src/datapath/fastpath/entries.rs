@@ -10,9 +10,11 @@ use ipnet::{IpNet, Ipv4Subnets};
 use itertools::Itertools;
 use mooring_api::{
     Family,
-    filter::{Filter, Method, PortRange, Protocol},
+    egress::EgressRule,
+    filter::{Filter, Method, PortRange, PortRule, Protocol},
+    limits,
 };
-use mooring_ebpf::{self as layout, Address, Port, Rule, Slot, Subject, Tag};
+use mooring_ebpf::{self as layout, Address, EgressKey, Port, Rule, Slot, Subject, Tag};
 
 use super::Object;
 use crate::{
@@ -26,6 +28,7 @@ use crate::{
 pub(crate) enum Entry {
     /// A key of a trie, and how many of its bits count.
     Rule(Rule, u32),
+    PortRule(Rule, u32, layout::PortRule),
     Hairpin(Address, u32),
     Uplink(Index),
     Counters(Tag),
@@ -33,12 +36,15 @@ pub(crate) enum Entry {
     /// A workload's share of the flow table.
     Share(Tag),
     Hint(u16),
-    /// This and the next have [`OWN_SLOT`], which stands for whichever slot their workload's share has.
+    /// This and `Backend` have [`OWN_SLOT`], which stands for whichever slot their workload's share has.
     Binding(Address, layout::Binding),
+    Egress(EgressKey, layout::EgressRule),
     Backend(Address, layout::Backend),
     /// The burst counter's entry for an address and its holder. Its only other kind is `Hairpin`.
     Segments(Address, Tag),
 }
+
+const _: () = assert!(limits::EGRESS_RULES_PER_WORKLOAD == layout::EgressRule::PLACES as usize);
 
 pub(super) const OWN_SLOT: Slot = Slot(0);
 
@@ -59,6 +65,7 @@ impl Entry {
         match *self {
             Self::Binding(address, _) => Self::Binding(address, Zeroable::zeroed()),
             Self::Backend(address, _) => Self::Backend(address, Zeroable::zeroed()),
+            Self::Egress(key, _) => Self::Egress(key, Zeroable::zeroed()),
             key => key,
         }
     }
@@ -91,8 +98,13 @@ pub(in crate::datapath) fn of_binding(
     // No route leads to the last index, and no packet comes from it.
     let interface = access.interface.unwrap_or(Index::MAX);
     let pod = access.pod.unwrap_or(0);
-    let Filter { method, ports, allow_icmp, source_ranges } = &binding.filter;
-    let filter = tag(format!("{};{}", ports.iter().join(","), source_ranges.iter().join(",")));
+    let Filter { method, ports, allow_icmp, source_ranges, rules } = &binding.filter;
+    let filter = tag(format!(
+        "{};{};{}",
+        ports.iter().join(","),
+        source_ranges.iter().join(","),
+        rules.iter().join(",")
+    ));
     let inbound = layout::Binding {
         tag: binding.tag,
         workload: binding.workload,
@@ -102,23 +114,28 @@ pub(in crate::datapath) fn of_binding(
         pod,
         slot: OWN_SLOT,
         migrating: binding.migrating.into(),
-        padding: 0,
+        has_rules: (!rules.is_empty()).into(),
         whole_ip: (*method == Method::WholeIP).into(),
         allow_echo: (*allow_icmp).into(),
         limits_sources: (!source_ranges.is_empty()).into(),
         suspended: binding.suspended.into(),
     };
     let primary = bindings.iter().find(|it| it.egress);
+    let egress_rules = bindings
+        .iter()
+        .flat_map(|it| it.egress_for.iter().map(|(place, rule)| format!("{place} {} {rule}", it.address)));
+    let egress_list = egress_rules.fold(0, |list, rule| list ^ tag(rule).0 as u16);
     let outbound = layout::Backend {
         workload: binding.workload,
         address: primary.unwrap_or(&bindings[0]).address.into(),
         interface,
         pod,
         bridged: access.is_bridged.into(),
-        sole: (bindings.len() == 1).into(),
+        sole: (bindings.len() == 1 && rules.iter().all(|rule| rule.shift() == 0)).into(),
         slot: OWN_SLOT,
         lacks_primary: primary.is_none().into(),
-        padding: [0; 3],
+        egress_rules: bindings.iter().flat_map(|it| it.egress_for.keys()).max().map_or(0, |last| last + 1),
+        egress_list,
     };
     let own = [
         Entry::Counters(binding.tag),
@@ -126,7 +143,11 @@ pub(in crate::datapath) fn of_binding(
         Entry::Backend(binding.backend.into(), outbound),
     ];
     let own = own.into_iter().flat_map(Entry::with_share_and_hint);
-    rules(filter, &binding.filter).chain(access.pod.map(Entry::Pod)).chain(own).collect()
+    of_filter(filter, &binding.filter)
+        .chain(of_egress_rules(binding, egress_list))
+        .chain(access.pod.map(Entry::Pod))
+        .chain(own)
+        .collect()
 }
 
 /// The backends that the changes add, and not merely alter.
@@ -140,14 +161,25 @@ pub(in crate::datapath) fn new_backends(changes: &Changes<Entry>) -> BTreeSet<Ip
 
 /// The bindings that these entries spell.
 pub(crate) fn bindings(entries: &BTreeSet<Entry>) -> Bindings {
-    let mut rules = BTreeMap::<_, Vec<_>>::new();
+    let mut tries = Tries::default();
     let mut bindings = Bindings::new();
     for &entry in entries {
         match entry {
-            Entry::Rule(rule, bits) => rules.entry(rule.filter()).or_default().push((rule, bits)),
+            Entry::Rule(key, bits) => tries.0.entry(key.filter()).or_default().push((key, bits, None)),
+            Entry::PortRule(key, bits, rule) => {
+                tries.0.entry(key.filter()).or_default().push((key, bits, Some(rule)))
+            }
             Entry::Binding(address, entry) => {
-                let its_rules = rules.get(&entry.filter).map_or(&[][..], Vec::as_slice);
-                bindings.insert(address.into(), binding(address.into(), &entry, its_rules));
+                bindings.insert(address.into(), binding(address.into(), &entry, &tries));
+            }
+            Entry::Egress(key, rule) => {
+                let family = Family::of(rule.public.into());
+                let ports = Protocol::from_number(rule.protocol)
+                    .map(|it| PortRange::new(it, rule.first_port, rule.last_port));
+                let read = EgressRule::new(ports, tries.ranges(rule.peers, family)).normalised(family);
+                bindings
+                    .entry(rule.public.into())
+                    .and_modify(|it| it.egress_for.extend(read.map(|read| (key.place as u8, read))));
             }
             Entry::Backend(address, backend) if !backend.lacks_primary.is_set() => {
                 bindings
@@ -160,19 +192,43 @@ pub(crate) fn bindings(entries: &BTreeSet<Entry>) -> Bindings {
     bindings
 }
 
-fn binding(public: IpAddr, entry: &layout::Binding, rules: &[(Rule, u32)]) -> Binding {
+/// What the two tries hold under each tag: keys, how many of their bits count, and a port rule's value.
+#[derive(Default)]
+struct Tries(BTreeMap<Tag, Vec<(Rule, u32, Option<layout::PortRule>)>>);
+
+impl Tries {
+    fn under(&self, tag: Tag) -> impl Iterator<Item = (Subject, u32, Option<layout::PortRule>)> {
+        let held = self.0.get(&tag).into_iter().flatten();
+        held.map(|&(key, bits, rule)| (key.subject(), bits.saturating_sub(Rule::HEAD_BITS), rule))
+    }
+
+    fn ranges(&self, tag: Tag, family: Family) -> Vec<IpNet> {
+        let read = |(subject, bits, _)| match subject {
+            Subject::Source(address) => range(address, bits, family),
+            Subject::Port { .. } => None,
+        };
+        self.under(tag).filter_map(read).collect()
+    }
+}
+
+fn binding(public: IpAddr, entry: &layout::Binding, tries: &Tries) -> Binding {
     let family = Family::of(public);
-    let method = if entry.whole_ip.is_set() { Method::WholeIP } else { Method::PortList };
-    let mut filter = Filter { method, allow_icmp: entry.allow_echo.is_set(), ..Filter::default() };
-    for (rule, bits) in rules {
-        let bits = bits.saturating_sub(Rule::HEAD_BITS);
-        match rule.subject() {
-            Subject::Source(address) => filter.source_ranges.extend(range(address, bits, family)),
-            Subject::Port { protocol, port } => {
-                let last = port.number() | u16::MAX.checked_shr(bits).unwrap_or(0);
-                let protocol = Protocol::from_number(protocol);
-                filter.ports.extend(protocol.map(|protocol| PortRange::new(protocol, port.number(), last)));
+    let mut filter = Filter {
+        method: if entry.whole_ip.is_set() { Method::WholeIP } else { Method::PortList },
+        allow_icmp: entry.allow_echo.is_set(),
+        source_ranges: tries.ranges(entry.filter, family),
+        ..Filter::default()
+    };
+    for (subject, bits, rule) in tries.under(entry.filter) {
+        let Subject::Port { protocol, port } = subject else { continue };
+        let Some(protocol) = Protocol::from_number(protocol) else { continue };
+        let ports =
+            PortRange::new(protocol, port.number(), port.number() | u16::MAX.checked_shr(bits).unwrap_or(0));
+        match rule {
+            Some(rule) => {
+                filter.rules.push(PortRule::new(ports, rule.shift, tries.ranges(rule.sources, family)))
             }
+            None => filter.ports.push(ports),
         }
     }
     Binding {
@@ -185,23 +241,52 @@ fn binding(public: IpAddr, entry: &layout::Binding, rules: &[(Rule, u32)]) -> Bi
     }
 }
 
-fn rules(tag: Tag, filter: &Filter) -> impl Iterator<Item = Entry> {
-    let sources = filter
-        .source_ranges
-        .iter()
-        .map(address_prefix)
-        .map(|(bits, address)| (bits, Subject::Source(address)));
-    let ports = filter.ports.iter().flat_map(|range| {
-        // A range of ports splits into prefixes just as a range of addresses does.
-        let blocks = Ipv4Subnets::new(u32::from(range.port).into(), u32::from(range.last()).into(), 16);
-        blocks.map(|block| {
-            let port = Port::new(block.addr().to_bits() as u16);
-            (u32::from(block.prefix_len()) - 16, Subject::Port { protocol: range.protocol.number(), port })
-        })
+fn of_filter(tag: Tag, filter: &Filter) -> impl Iterator<Item = Entry> {
+    let plain = filter.ports.iter().flat_map(move |range| port_keys(tag, *range));
+    let rules = filter.rules.iter().flat_map(move |rule| {
+        let sources = tag_of(&rule.source_ranges);
+        let value = layout::PortRule { sources, shift: rule.shift(), padding: [0; 6] };
+        let ports = port_keys(tag, rule.range()).map(move |(key, bits)| Entry::PortRule(key, bits, value));
+        ports.chain(of_ranges(sources, &rule.source_ranges))
     });
-    sources
-        .chain(ports)
-        .map(move |(bits, subject)| Entry::Rule(Rule::new(tag, subject), Rule::HEAD_BITS + bits))
+    plain.map(|(key, bits)| Entry::Rule(key, bits)).chain(rules).chain(of_ranges(tag, &filter.source_ranges))
+}
+
+fn of_egress_rules(binding: &Binding, list: u16) -> impl Iterator<Item = Entry> {
+    binding.egress_for.iter().flat_map(move |(&place, rule)| {
+        let (peers, ports) = (tag_of(&rule.to), rule.ports());
+        let value = layout::EgressRule {
+            peers,
+            public: binding.address.into(),
+            first_port: ports.map_or(0, |it| it.port),
+            last_port: ports.map_or(0, |it| it.last()),
+            protocol: ports.map_or(0, |it| it.protocol.number()),
+            padding: [0; 3],
+        };
+        let key = EgressKey { backend: binding.backend.into(), list, place: place.into() };
+        of_ranges(peers, &rule.to).chain([Entry::Egress(key, value)])
+    })
+}
+
+fn tag_of(ranges: &[IpNet]) -> Tag {
+    if ranges.is_empty() { Tag::NONE } else { tag(ranges.iter().join(",")) }
+}
+
+fn of_ranges(tag: Tag, ranges: &[IpNet]) -> impl Iterator<Item = Entry> {
+    let entry =
+        move |(bits, address)| Entry::Rule(Rule::new(tag, Subject::Source(address)), Rule::HEAD_BITS + bits);
+    ranges.iter().map(address_prefix).map(entry)
+}
+
+/// A range of ports splits into prefixes just as a range of addresses does.
+fn port_keys(tag: Tag, range: PortRange) -> impl Iterator<Item = (Rule, u32)> {
+    Ipv4Subnets::new(u32::from(range.port).into(), u32::from(range.last()).into(), 16).map(move |block| {
+        let subject = Subject::Port {
+            protocol: range.protocol.number(),
+            port: Port::new(block.addr().to_bits() as u16),
+        };
+        (Rule::new(tag, subject), Rule::HEAD_BITS + u32::from(block.prefix_len()) - 16)
+    })
 }
 
 pub(super) fn address_prefix(range: &IpNet) -> (u32, Address) {

@@ -6,8 +6,8 @@ use ahash::{AHashMap, AHashSet};
 use anyhow::{Context, Result};
 use mooring_api::inspect::{self, FlowState, Opener};
 use mooring_ebpf::{
-    Address, Arrays, Cursor, Direction, Flow, FlowKey, Mapped, Port, Progress, Seconds, Slot, Style, Tag,
-    protocol,
+    Address, Arrays, Cursor, Direction, Flow, FlowKey, Mapped, Port, Ports, Progress, Seconds, Slot, Style,
+    Tag, protocol,
 };
 use nix::time::ClockId;
 
@@ -108,8 +108,8 @@ impl FlowTable {
             let (peer, port, progress) = (IpAddr::from(key.peer), key.local_port.number(), header.progress());
             Some(inspect::Flow {
                 protocol: key.protocol,
-                peer: (peer, flow.peer_port.number()).into(),
-                public: (binding.address, port).into(),
+                peer: (peer, flow.ports.peer.number()).into(),
+                public: (binding.address, flow.ports.local.number()).into(),
                 shown_as: (peer, key.peer_port.number()).into(),
                 backend: (binding.backend, port).into(),
                 opened_by: if progress.opener() == Direction::In { Opener::Peer } else { Opener::Workload },
@@ -130,7 +130,12 @@ impl FlowTable {
         );
         let now = now()?;
         let expires = Seconds(now.0.saturating_add(flow.expires_in)).min(progress.expiry(&key, now));
-        let record = Flow::new(binding.tag, binding.address.into(), Port::new(flow.peer.port()));
+        let local = if key.style == Style::PORTS { Port::new(flow.public.port()) } else { key.local_port };
+        let record = Flow::new(
+            binding.tag,
+            binding.address.into(),
+            Ports { peer: Port::new(flow.peer.port()), local },
+        );
         self.put(key, record, progress, expires, now);
         Ok(())
     }
@@ -138,9 +143,9 @@ impl FlowTable {
     /// Writes a flow, with its alias if it needs one. One that finds no room counts as lost to its workload.
     pub(super) fn put(&self, key: FlowKey, flow: Flow, progress: Progress, expires: Seconds, now: Seconds) {
         let Some(slot) = self.slot(key.workload) else { return };
-        let alias = (flow.peer_port != key.peer_port).then(|| {
+        let alias = (flow.ports != key.ports()).then(|| {
             self.arrays.share(slot).inspect(|share| share.has_aliases.set(1));
-            (key.alias(flow.owner, flow.peer_port), Flow { peer_port: key.peer_port, ..flow })
+            (key.alias(flow.owner, flow.ports), Flow { ports: key.ports(), ..flow })
         });
         for (key, flow) in alias.into_iter().chain([(key, flow)]) {
             let mut cursor = Cursor::new(key, slot, now);
@@ -181,7 +186,7 @@ impl FlowTable {
             (key(workload, as_sent, opener), Progress::resumed(opener, true, true), now()?);
         self.serve(workload)?;
         if self.find(key, now).is_none() {
-            let flow = Flow::new(Tag::FOREIGN, Address::NONE, key.peer_port);
+            let flow = Flow::new(Tag::FOREIGN, Address::NONE, key.ports());
             self.put(key, flow, progress, progress.expiry(&key, now), now);
         }
         Ok(())

@@ -10,7 +10,10 @@ use aya::maps::{
 use bytemuck::Zeroable;
 use itertools::Itertools;
 use mooring_api::inspect;
-use mooring_ebpf::{Address, Backend, Binding, Counters, Hints, Reason, Rule, Slot, Table, Tag, Traffic};
+use mooring_ebpf::{
+    Address, Backend, Binding, Counters, EgressKey, EgressRule, Hints, PortRule, Reason, Rule, Slot, Table,
+    Tag, Traffic,
+};
 use strum::VariantArray;
 
 use super::{Entry, FlowTable, Object, entries::OWN_SLOT};
@@ -20,6 +23,8 @@ pub(crate) struct PinnedMaps {
     bindings: HashMap<MapData, Address, Binding>,
     backends: HashMap<MapData, Address, Backend>,
     rules: LpmTrie<MapData, Rule, u8>,
+    port_rules: LpmTrie<MapData, Rule, PortRule>,
+    egress: LpmTrie<MapData, EgressKey, EgressRule>,
     hairpin: LpmTrie<MapData, Address, u8>,
     counters: PerCpuHashMap<MapData, Tag, Counters>,
     segments: PerCpuHashMap<MapData, Tag, Traffic>,
@@ -37,6 +42,8 @@ impl PinnedMaps {
             bindings: Object::FastPath.open(Table::Bindings)?,
             backends: Object::FastPath.open(Table::Backends)?,
             rules: Object::FastPath.open(Table::Rules)?,
+            port_rules: Object::FastPath.open(Table::PortRules)?,
+            egress: Object::FastPath.open(Table::Egress)?,
             hairpin: Object::FastPath.open(Table::Inside)?,
             counters: Object::FastPath.open(Table::Counters)?,
             segments: Object::FastPath.open(Table::Segments)?,
@@ -57,6 +64,12 @@ impl PinnedMaps {
             Entry::Backend(address, Backend { slot: slot(it.workload, it.slot), ..it })
         };
         let entries = (self.rules.keys().map_ok(|key| Entry::Rule(key.data(), key.prefix_len())))
+            .chain(
+                self.port_rules
+                    .iter()
+                    .map_ok(|(key, rule)| Entry::PortRule(key.data(), key.prefix_len(), rule)),
+            )
+            .chain(self.egress.iter().map_ok(|(key, rule)| Entry::Egress(key.data(), rule)))
             .chain(self.hairpin.keys().map_ok(|key| Entry::Hairpin(key.data(), key.prefix_len())))
             .chain(self.uplinks.keys().map_ok(Entry::Uplink))
             .chain(self.counters.keys().map_ok(Entry::Counters))
@@ -81,6 +94,10 @@ impl PinnedMaps {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         changes.add.iter().try_for_each(|&entry| self.insert(entry, &mut table, cpus))?;
         table.arrays.invalidate_caches();
+        // A packet that missed one of these would pass a narrowed port, or leave from the wrong address.
+        if last.iter().any(|entry| matches!(entry, Entry::PortRule(..) | Entry::Egress(..))) {
+            wait_for_running_programs();
+        }
         last.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
         table.set_fair_share();
         if changes.add.iter().chain(&changes.remove).any(|entry| matches!(entry, Entry::Hairpin(..))) {
@@ -103,6 +120,8 @@ impl PinnedMaps {
     fn insert(&mut self, entry: Entry, table: &mut FlowTable, cpus: usize) -> Result<()> {
         match entry {
             Entry::Rule(rule, bits) => self.rules.insert(&Key::new(bits, rule), 0, 0)?,
+            Entry::PortRule(key, bits, rule) => self.port_rules.insert(&Key::new(bits, key), rule, 0)?,
+            Entry::Egress(key, rule) => self.egress.insert(&Key::new(EgressKey::BITS, key), rule, 0)?,
             Entry::Hairpin(address, bits) => self.hairpin.insert(&Key::new(bits, address), 0, 0)?,
             Entry::Uplink(index) => self.uplinks.insert(index, 0, 0)?,
             Entry::Counters(tag) => {
@@ -130,6 +149,8 @@ impl PinnedMaps {
     fn remove(&mut self, entry: Entry, table: &FlowTable) -> Result<()> {
         match entry {
             Entry::Rule(rule, bits) => self.rules.remove(&Key::new(bits, rule))?,
+            Entry::PortRule(key, bits, _) => self.port_rules.remove(&Key::new(bits, key))?,
+            Entry::Egress(key, _) => self.egress.remove(&Key::new(EgressKey::BITS, key))?,
             Entry::Hairpin(address, bits) => self.hairpin.remove(&Key::new(bits, address))?,
             Entry::Uplink(index) => self.uplinks.remove(&index)?,
             Entry::Counters(tag) => {
@@ -162,4 +183,10 @@ impl PinnedMaps {
             }
         }
     }
+}
+
+/// Waits for an RCU grace period. A kernel with `nohz_full` refuses, and leaves a gap of microseconds.
+fn wait_for_running_programs() {
+    // SAFETY: The call takes no pointer, and only waits.
+    unsafe { nix::libc::syscall(nix::libc::SYS_membarrier, nix::libc::MEMBARRIER_CMD_GLOBAL, 0, 0) };
 }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
 use bytemuck::{Pod, Zeroable};
-use mooring_ebpf::{Address, Flow, FlowKey, Port, Progress, Seconds, Table, Tag};
+use mooring_ebpf::{Address, Flow, FlowKey, Port, Ports, Progress, Seconds, Table, Tag};
 use strum::VariantArray;
 use tracing::info;
 
@@ -92,7 +92,8 @@ fn copy_flows(table: &FlowTable) -> Result<usize> {
         let old = HashMap::<_, FlowKey, OldFlow>::try_from(Map::from_map_data(map)?)?;
         for (key, flow) in old.iter().take(size).flatten() {
             if key.alias == 0 && flow.expires > now && table.find(key, now).is_none() {
-                let record = Flow::new(flow.owner, flow.public, flow.peer_port);
+                let record =
+                    Flow::new(flow.owner, flow.public, Ports { peer: flow.peer_port, ..key.ports() });
                 table.put(key, record, Progress(flow.progress as u8), flow.expires, now);
                 copied += 1;
             }

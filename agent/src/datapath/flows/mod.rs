@@ -150,6 +150,7 @@ impl Flows {
                     conntrack.loosen(connection)?
                 }
                 (Step::Keep | Step::Advance, ..) => {}
+                (Step::Adopt, ..) if filters.must_restart(flow) => {}
                 (Step::Adopt, ..) => {
                     conntrack.resume(&served.clients.with_real_source(*flow), filters.refusal(flow))?
                 }

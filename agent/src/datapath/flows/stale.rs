@@ -100,7 +100,8 @@ impl Flows {
         let has_wrong_mark = |it: &Connection| {
             let marked =
                 [ct_mark::PORT_CLOSED, ct_mark::SOURCE_DENIED].into_iter().find(|&mark| mark == it.mark);
-            it.flow(arrived).is_some_and(|flow| filters.refusal(&flow) != marked)
+            it.flow(arrived)
+                .is_some_and(|flow| filters.refusal(&flow) != marked || filters.must_restart(&flow))
         };
         let found = conntrack.find(|it| is_stale(it) || has_wrong_mark(it))?;
         let (connections, wrongly_marked): (Vec<_>, Vec<_>) = found.into_iter().partition(is_stale);

@@ -1,19 +1,20 @@
-//! Bindings as set elements, and back.
+//! Bindings as set elements.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use itertools::iproduct;
 use mooring_api::{
     Family,
-    filter::{Filter, Method, PortRange, Protocol},
+    filter::{Filter, Method, PortRange, PortRule, Protocol},
     nat::Datapath,
 };
-use mooring_ebpf::Tag;
+use mooring_ebpf::ct_mark;
 
 use crate::{
     datapath::backend::Backend,
-    plan::{Binding, Bindings, Plan, Ranges},
+    host::everything,
+    plan::{Binding, Plan, Ranges},
 };
 
 /// The sets and maps that the agent fills. The files in `rules` give their types.
@@ -47,6 +48,12 @@ pub(super) enum Set {
     SctpRanges,
     Limited,
     Sources,
+    Ruled,
+    Narrowed,
+    PortSources,
+    Targets,
+    EgressRuled,
+    EgressRules,
     WithSecondary,
     Zones,
     Marks,
@@ -54,16 +61,24 @@ pub(super) enum Set {
     StandIns,
 }
 
-const RANGE_SETS: [(Protocol, Set); 3] =
+pub(super) const RANGE_SETS: [(Protocol, Set); 3] =
     [(Protocol::Tcp, Set::TcpRanges), (Protocol::Udp, Set::UdpRanges), (Protocol::Sctp, Set::SctpRanges)];
 
 /// One field of an element.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::From)]
 pub(super) enum Field {
-    #[from(IpAddr)]
+    #[from(IpAddr, IpNet)]
     Net(IpNet),
     Number(u32),
     Range(u32, u32),
+}
+
+impl Field {
+    fn ports(range: PortRange) -> Self {
+        range
+            .end_port
+            .map_or(Self::Number(range.port.into()), |last| Self::Range(range.port.into(), last.into()))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -142,7 +157,7 @@ pub(in crate::datapath) fn of_backend(backend: &Backend, datapath: Datapath) -> 
 pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> Vec<Element> {
     let (public, backend) = (|| Field::from(binding.address), || Field::from(binding.backend));
     let mark = || Field::Number(binding.tag.mark());
-    let Filter { method, ports, allow_icmp, source_ranges } = &binding.filter;
+    let Filter { method, ports, allow_icmp, source_ranges, rules } = &binding.filter;
     let is_whole = *method == Method::WholeIP;
 
     let mut elements = Vec::new();
@@ -161,6 +176,7 @@ pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> 
         (Set::Whole, is_whole),
         (Set::Echo, *allow_icmp),
         (Set::Limited, !source_ranges.is_empty()),
+        (Set::Ruled, !rules.is_empty()),
     ];
     for (set, _) in memberships.into_iter().filter(|&(_, is_member)| is_member) {
         add(set, vec![public()], None);
@@ -168,8 +184,41 @@ pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> 
     for &range in source_ranges {
         add(Set::Sources, vec![public(), Field::Net(range)], None);
     }
+    for rule in rules {
+        let (range, protocol) = (rule.range(), Field::Number(rule.protocol.number().into()));
+        let key = vec![public(), protocol.clone(), Field::ports(range)];
+        for &source in &rule.source_ranges {
+            add(Set::PortSources, [&key[..], &[source.into()]].concat(), None);
+        }
+        if !rule.source_ranges.is_empty() {
+            add(Set::Narrowed, key, None);
+        }
+        for port in (range.port..=range.last()).filter(|_| rule.shift() != 0) {
+            let target = Field::Number(port.wrapping_add(rule.shift()).into());
+            add(Set::Targets, vec![public(), protocol.clone(), Field::Number(port.into())], Some(target));
+        }
+    }
+    for (&place, rule) in &binding.egress_for {
+        add(Set::EgressRuled, vec![backend()], None);
+        let [protocol, ports] = match rule.ports() {
+            Some(range) => [Field::Number(range.protocol.number().into()), Field::ports(range)],
+            None => [Field::Range(0, u8::MAX.into()), Field::Range(0, u16::MAX.into())],
+        };
+        let anyone = rule.to.is_empty().then(|| everything(family));
+        for peers in rule.to.iter().copied().chain(anyone) {
+            let place = Field::Number(ct_mark::egress_rule(place));
+            add(
+                Set::EgressRules,
+                vec![backend(), place, protocol.clone(), ports.clone(), peers.into()],
+                Some(mark()),
+            );
+        }
+    }
+    let remapped =
+        rules.iter().filter(|rule| !is_whole && rule.source_ranges.is_empty()).map(PortRule::range);
+    let open = ports.iter().copied().chain(remapped);
     for (protocol, set) in RANGE_SETS {
-        for range in ports.iter().filter(|range| range.protocol == protocol) {
+        for range in open.clone().filter(|range| range.protocol == protocol) {
             let (first, number) = (range.port.into(), protocol.number().into());
             match range.end_port {
                 Some(last) => add(set, vec![public(), Field::Range(first, last.into())], None),
@@ -186,72 +235,4 @@ pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> 
         add(Set::Marked, vec![public(), mark()], None);
     }
     elements
-}
-
-/// The bindings that these elements spell. Of a tag they hold only the mark, and of the workload nothing.
-pub(in crate::datapath) fn bindings(elements: &BTreeSet<Element>) -> Bindings {
-    let mut bindings = Bindings::new();
-    for element in elements.iter().filter(|element| element.set == Set::Backends) {
-        if let ([Field::Net(public)], Some(Field::Net(backend))) = (&element.key[..], &element.value) {
-            bindings.insert(public.addr(), Binding::closed(public.addr(), backend.addr()));
-        }
-    }
-    for element in elements {
-        // The public address is the value of a backend's element, and the first field of any other.
-        let public = match element.set {
-            Set::Primaries | Set::Holders => element.value.as_ref(),
-            _ => element.key.first(),
-        };
-        if let Some(Field::Net(public)) = public
-            && let Some(binding) = bindings.get_mut(&public.addr())
-        {
-            absorb(binding, element);
-        }
-    }
-    for binding in bindings.values_mut() {
-        binding.filter = binding.filter.normalised(Family::of(binding.address));
-    }
-    bindings
-}
-
-fn absorb(binding: &mut Binding, element: &Element) -> Option<()> {
-    let port = |number: &u32| u16::try_from(*number).ok();
-    match (element.set, element.key.get(1..)?) {
-        (Set::Holders, [Field::Number(mark)]) => binding.tag = Tag((*mark).into()),
-        (Set::Primaries, _) => binding.egress = true,
-        (Set::Suspended, _) => binding.suspended = true,
-        (Set::Migrating, _) => binding.migrating = true,
-        (Set::Whole, _) => binding.filter.method = Method::WholeIP,
-        (Set::Echo, _) => binding.filter.allow_icmp = true,
-        (Set::Sources, [Field::Net(range)]) => binding.filter.source_ranges.push(*range),
-        (Set::Ports, [Field::Number(protocol), Field::Number(number)]) => {
-            let protocol = Protocol::from_number(u8::try_from(*protocol).ok()?)?;
-            binding.filter.ports.push(PortRange::new(protocol, port(number)?, port(number)?));
-        }
-        (set, [Field::Range(first, last)]) => {
-            let (protocol, _) = RANGE_SETS.into_iter().find(|&(_, its_set)| its_set == set)?;
-            binding.filter.ports.push(PortRange::new(protocol, port(first)?, port(last)?));
-        }
-        _ => {}
-    }
-    Some(())
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::plan::fixtures;
-
-    proptest! {
-        #![proptest_config(fixtures::seeded())]
-
-        #[test]
-        fn a_binding_reads_back_as_it_was_written(binding in fixtures::any_binding()) {
-            let elements = of_binding(&binding, Datapath::Nftables).into_iter().collect();
-            let kept = Binding { tag: Tag(binding.tag.mark().into()), workload: Tag(0), ..binding };
-            prop_assert_eq!(bindings(&elements), [(kept.address, kept)].into());
-        }
-    }
 }

@@ -7,6 +7,7 @@ mod filters;
 mod legacy;
 mod monitor;
 mod netlink;
+pub(super) mod read_back;
 mod ruleset;
 pub(super) mod survey;
 mod wire;
@@ -96,7 +97,7 @@ impl Tables {
     }
 
     pub(crate) fn bindings(&self) -> Bindings {
-        elements::bindings(&self.elements)
+        read_back::bindings(&self.elements)
     }
 
     pub(crate) fn add_counts(&self, address: IpAddr, counters: &mut Counters) {

@@ -77,7 +77,10 @@ impl Set {
             Self::Backends | Self::Primaries | Self::StandIns => (&[Address], Some(Address)),
             Self::Pairs | Self::Sources => (&[Address, Address], None),
             Self::Holders => (&[Address, Word], Some(Address)),
-            Self::Ports => (&[Address, Protocol, Port], None),
+            Self::Ports | Self::Narrowed => (&[Address, Protocol, Port], None),
+            Self::PortSources => (&[Address, Protocol, Port, Address], None),
+            Self::Targets => (&[Address, Protocol, Port], Some(Port)),
+            Self::EgressRules => (&[Address, Word, Protocol, Port, Address], Some(Word)),
             Self::TcpRanges | Self::UdpRanges | Self::SctpRanges => (&[Address, Port], None),
             Self::Zones => (&[Address], Some(Zone)),
             Self::Marks => (&[Address], Some(Word)),
@@ -95,6 +98,8 @@ impl Set {
             | Self::Whole
             | Self::Echo
             | Self::Limited
+            | Self::Ruled
+            | Self::EgressRuled
             | Self::WithSecondary => (&[Address], None),
         }
     }
@@ -117,6 +122,7 @@ impl Set {
         match self {
             Self::ClusterCidrs | Self::HairpinCidrs => Shape::Intervals,
             Self::TcpRanges | Self::UdpRanges | Self::SctpRanges | Self::Sources => Shape::Ranges,
+            Self::Narrowed | Self::PortSources | Self::EgressRules => Shape::Ranges,
             _ => Shape::Exact,
         }
     }

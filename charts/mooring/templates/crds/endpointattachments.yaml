@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring
     kind: EndpointAttachment
     plural: endpointattachments
+    shortNames:
+    - epa
     singular: endpointattachment
   scope: Namespaced
   versions:
@@ -44,7 +48,9 @@ spec:
           spec:
             properties:
               applicationRef:
-                description: An application in the attachment's namespace.
+                description: >-
+                  A Cozystack application, a KubeVirt VirtualMachine, a Pod or a Service, in the
+                  attachment's namespace.
                 properties:
                   group:
                     default: apps.cozystack.io
@@ -66,6 +72,7 @@ spec:
                 - message: applicationRef is immutable
                   rule: self == oldSelf
               endpoint:
+                nullable: true
                 properties:
                   serviceName:
                     description: One of the application's tenant-facing Services.
@@ -105,10 +112,61 @@ spec:
                     - null
                     nullable: true
                     type: string
-                  extraPorts:
-                    description: "More for PortList to allow: UDP, SCTP and ranges."
+                  egressFor:
+                    description: >-
+                      The workload's new outbound flows that leave from this address and not the
+                      primary. The oldest attachment that matches wins.
                     items:
-                      description: One port, or the ports from `port` to `endPort`.
+                      description: New outbound flows that match all that is given.
+                      properties:
+                        endPort:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        port:
+                          description: The peer's port, or the first of its range.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        protocol:
+                          description: Absent means TCP with a port, and every protocol without.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          - null
+                          nullable: true
+                          type: string
+                        to:
+                          description: The peers' CIDRs; empty means anyone outside the cluster.
+                          items:
+                            maxLength: 64
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a CIDR, such as 192.0.2.0/24 or 2001:db8::/64
+                              rule: isCIDR(self.trim()) || isIP(self.trim())
+                            - message: "has host bits set: write the network's first address, or one address with no prefix"
+                              rule: "!isCIDR(self.trim()) || cidr(self.trim()).masked() == cidr(self.trim())"
+                          maxItems: 32
+                          type: array
+                      type: object
+                      x-kubernetes-validations:
+                      - message: "set protocol, port or to; for all flows, set egress: Primary"
+                        rule: has(self.protocol) || has(self.port) || (has(self.to) && size(self.to) > 0)
+                      - message: endPort needs port, and must not be below it
+                        rule: "!has(self.endPort) || (has(self.port) && self.endPort >= self.port)"
+                    maxItems: 32
+                    type: array
+                  extraPorts:
+                    description: |-
+                      More for PortList to allow: UDP, SCTP, ranges, remapped ports, and ports with clients of their own.
+                      Under WholeIP an entry only remaps or narrows.
+                    items:
+                      description: One public port, or those from `port` to `endPort`.
                       properties:
                         endPort:
                           format: int32
@@ -129,14 +187,43 @@ spec:
                           - UDP
                           - SCTP
                           type: string
+                        sourceRanges:
+                          description: The clients that may call these ports, in place of the address's.
+                          items:
+                            maxLength: 64
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be a CIDR, such as 192.0.2.0/24 or 2001:db8::/64
+                              rule: isCIDR(self.trim()) || isIP(self.trim())
+                            - message: "has host bits set: write the network's first address, or one address with no prefix"
+                              rule: "!isCIDR(self.trim()) || cidr(self.trim()).masked() == cidr(self.trim())"
+                          maxItems: 32
+                          type: array
+                        targetPort:
+                          description: The guest's port, or the first of its range. Absent means the same port.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
                       required:
                       - port
                       type: object
                       x-kubernetes-validations:
                       - message: endPort must not be below port
                         rule: "!has(self.endPort) || self.endPort >= self.port"
+                      - message: "the range would lead past port 65535: lower targetPort"
+                        rule: "!has(self.endPort) || !has(self.targetPort) || self.targetPort + self.endPort - self.port <= 65535"
                     maxItems: 256
                     type: array
+                  failover:
+                    description: For an endpoint that selects several workloads. Absent means Never.
+                    enum:
+                    - Never
+                    - OnNotReady
+                    - null
+                    nullable: true
+                    type: string
                   family:
                     description: Given to a minted claim, and compared with a named one.
                     enum:
@@ -200,16 +287,28 @@ spec:
                   rule: "!has(self.method) || self.method != 'PortList' || (has(self.ports) && size(self.ports) > 0) || (has(self.extraPorts) && size(self.extraPorts) > 0)"
                 - message: allowICMP needs method PortList
                   rule: "!has(self.allowICMP) || (has(self.method) && self.method == 'PortList')"
-                - message: extraPorts needs method PortList
-                  rule: "!has(self.extraPorts) || (has(self.method) && self.method == 'PortList')"
+                - message: >-
+                    extraPorts needs method PortList, or WholeIP and a targetPort or sourceRanges
+                    in each entry
+                  rule: "!has(self.extraPorts) || (has(self.method) && (self.method == 'PortList' || self.extraPorts.all(it, has(it.targetPort) || has(it.sourceRanges))))"
                 - message: egress needs a method
                   rule: "!has(self.egress) || has(self.method)"
+                - message: egressFor needs a method
+                  rule: "!has(self.egressFor) || has(self.method)"
+                - message: "failover needs a method: without one, clients are spread over all ready pods"
+                  rule: "!has(self.failover) || has(self.method)"
             required:
             - applicationRef
-            - endpoint
             - loadBalancer
             type: object
+            x-kubernetes-validations:
+            - message: "an application needs endpoint.serviceName; without it, applicationRef must be {group: kubevirt.io, kind: VirtualMachine}, {group: \"\", kind: Pod} or {group: \"\", kind: Service}"
+              rule: "has(self.endpoint) || (self.applicationRef.group == 'kubevirt.io' ? self.applicationRef.kind == 'VirtualMachine' : self.applicationRef.group == '' && self.applicationRef.kind in ['Pod', 'Service'])"
+            - message: "a VirtualMachine, Pod or Service is its own endpoint: leave endpoint out"
+              rule: "!has(self.endpoint) || !(self.applicationRef.group in ['', 'kubevirt.io'])"
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               addressList:

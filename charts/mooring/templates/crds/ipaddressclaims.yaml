@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring
     kind: IPAddressClaim
     plural: ipaddressclaims
+    shortNames:
+    - ipclaim
     singular: ipaddressclaim
   scope: Namespaced
   versions:
@@ -53,6 +57,8 @@ spec:
                 type: string
             type: object
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               addressList:
@@ -125,6 +131,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
               phase:
                 description: A claim that has been `Bound` never returns to `Pending`.
                 enum:

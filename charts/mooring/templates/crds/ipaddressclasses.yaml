@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring-admin
     kind: IPAddressClass
     plural: ipaddressclasses
+    shortNames:
+    - ipclass
     singular: ipaddressclass
   scope: Cluster
   versions:

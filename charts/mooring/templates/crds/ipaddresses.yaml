@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring-admin
     kind: IPAddress
     plural: ipaddresses
+    shortNames:
+    - pubip
     singular: ipaddress
   scope: Cluster
   versions:

@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring-admin
     kind: NATConfig
     plural: natconfigs
+    shortNames:
+    - nconfig
     singular: natconfig
   scope: Cluster
   versions:

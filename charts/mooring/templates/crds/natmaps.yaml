@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring-admin
     kind: NATMap
     plural: natmaps
+    shortNames:
+    - nmap
     singular: natmap
   scope: Cluster
   versions:
@@ -79,6 +83,54 @@ spec:
                         Whether the workload's new outbound flows of this family leave from this
                         address.
                       type: boolean
+                    egressFor:
+                      description: >-
+                        The new outbound flows that leave from this address even if it is not the
+                        primary.
+                      items:
+                        description: New outbound flows that match all that is given.
+                        properties:
+                          endPort:
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          port:
+                            description: The peer's port, or the first of its range.
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          protocol:
+                            description: Absent means TCP with a port, and every protocol without.
+                            enum:
+                            - TCP
+                            - UDP
+                            - SCTP
+                            - null
+                            nullable: true
+                            type: string
+                          to:
+                            description: The peers' CIDRs; empty means anyone outside the cluster.
+                            items:
+                              maxLength: 64
+                              type: string
+                            maxItems: 32
+                            type: array
+                        type: object
+                      maxItems: 32
+                      type: array
+                    egressRank:
+                      description: >-
+                        The place of the first of those among the workload's rules of this family. The
+                        first that matches wins.
+                      format: int32
+                      maximum: 32.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     filter:
                       default:
                         allowICMP: false
@@ -130,6 +182,49 @@ spec:
                             - message: endPort must not be below port
                               rule: "!has(self.endPort) || self.endPort >= self.port"
                           maxItems: 256
+                          type: array
+                        rules:
+                          description: The ports that are remapped or have clients of their own, under either method.
+                          items:
+                            description: One public port, or those from `port` to `endPort`.
+                            properties:
+                              endPort:
+                                format: int32
+                                maximum: 65535.0
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              port:
+                                format: int32
+                                maximum: 65535.0
+                                minimum: 1.0
+                                type: integer
+                              protocol:
+                                default: TCP
+                                description: A transport protocol with ports.
+                                enum:
+                                - TCP
+                                - UDP
+                                - SCTP
+                                type: string
+                              sourceRanges:
+                                description: The clients that may call these ports, in place of the address's.
+                                items:
+                                  maxLength: 64
+                                  type: string
+                                maxItems: 32
+                                type: array
+                              targetPort:
+                                description: The guest's port, or the first of its range. Absent means the same port.
+                                format: int32
+                                maximum: 65535.0
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                            required:
+                            - port
+                            type: object
+                          maxItems: 64
                           type: array
                         sourceRanges:
                           description: The allowed clients; empty means anyone. Ranges of one family close the other.

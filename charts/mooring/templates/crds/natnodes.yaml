@@ -9,8 +9,12 @@ metadata:
 spec:
   group: local.sdn.cozystack.io
   names:
+    categories:
+    - mooring-admin
     kind: NATNode
     plural: natnodes
+    shortNames:
+    - nnode
     singular: natnode
   scope: Cluster
   versions:

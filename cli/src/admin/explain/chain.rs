@@ -8,7 +8,8 @@ use kube::ResourceExt;
 use mooring_api::{
     Family, Reason,
     address::{ClaimRef, IPAddress},
-    attachment::{PROVISIONED, RESOLVED},
+    attachment::{EGRESS_PRIMARY, PROGRAMMED, PROVISIONED, RESOLVED},
+    condition,
     filter::Filter,
     inspect::Mapping,
     keys::{COZY_PROXY_TABLE, annotation, label},
@@ -39,6 +40,8 @@ pub(super) struct Facts<'a> {
     /// Every Service that shows the address.
     pub(super) showing: Vec<&'a Service>,
     pub(super) serving: Option<ServingNode<'a>>,
+    /// A tenant sees only its namespace, and so has the Service's word for what the node does.
+    pub(super) is_tenant: bool,
 }
 
 /// The node that is asked to serve the address.
@@ -88,7 +91,7 @@ impl<'a> Chain<'a> {
         };
         let filter = filter.unwrap_or_else(|| connection::filter_of(service).normalised(Family::of(address)));
         self.links.push(match filter.describe_sources().as_str() {
-            "nobody" => {
+            "nobody" if filter.rules.is_empty() => {
                 let message =
                     format!("admits nobody, as no source range is {}; add one", Family::of(address));
                 Finding::warning("Filter", "FamilyClosed", &message)
@@ -234,6 +237,17 @@ impl<'a> Chain<'a> {
                 Some(obstacle) => {
                     Err(Finding::blocked(if obstacle.is(&of_pod) { "Pod" } else { "NATMap" }, &obstacle))
                 }
+                None if self.facts.is_tenant && progress::is_programmed(service) => {
+                    for (subject, type_) in [("Node", PROGRAMMED), ("Route out", EGRESS_PRIMARY)] {
+                        let said = condition::find(progress::service_conditions(service), type_);
+                        self.links.extend(said.map(|said| Finding::ok(subject, said.message.clone())));
+                    }
+                    let rules = service.annotations().get(annotation::EGRESS_FOR);
+                    self.links.extend(rules.map(|it| {
+                        Finding::ok("Route out", format!("those to {it} leave from this address"))
+                    }));
+                    Ok(None)
+                }
                 None if holding::is_delegated(service) => {
                     let message = format!("none lists the address; {CHECK_CONTROLLER}");
                     Err(Finding::broken("NATMap", Reason::Pending, &message))
@@ -317,7 +331,11 @@ impl<'a> Chain<'a> {
             );
             return Err(Finding::broken("Route out", "NoReturnRoute", &message));
         };
-        let own = if actual.egress { ", as do the workload's own connections" } else { "" };
+        let own = match &actual.egress_for[..] {
+            _ if actual.egress => ", as do the workload's own connections".into(),
+            [] => String::new(),
+            rules => format!(", as do the workload's own connections to {}", rules.iter().join(", ")),
+        };
         self.ok("Route out", format!("replies leave by {interface}{own}"));
         let inbound = actual.counters.inbound.total();
         let outbound = actual.counters.outbound.total();

@@ -28,7 +28,7 @@ use super::{
     traffic,
 };
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, is_forbidden},
     holding::{self, Holding, Inventory, Selector, if_installed},
     output::{self, Output},
 };
@@ -47,10 +47,16 @@ pub(crate) struct Explain {
 
 impl Explain {
     pub(crate) async fn run(self, cluster: &Cluster, output: Output) -> Result<()> {
-        let inventory = Inventory::read(cluster, None).await?;
         let (records, maps) = tokio::join!(cluster.list::<IPAddress>(), cluster.list::<NATMap>());
-        let records = if_installed(records)?;
-        let maps = if_installed(maps)?;
+        let is_tenant = maps.as_ref().is_err_and(is_forbidden);
+        let inventory = Inventory::read(cluster, is_tenant.then(|| cluster.namespace())).await?;
+        let (records, maps) = if is_tenant {
+            // It must not seem that nobody has another's address.
+            inventory.find(&self.address, cluster.namespace())?;
+            Default::default()
+        } else {
+            (if_installed(records)?, if_installed(maps)?)
+        };
         let (address, holding) = self.choose(&inventory, &maps, cluster.namespace())?;
         let service = holding.and_then(|holding| holding.service);
         let desired = drift::desired(&maps)
@@ -65,7 +71,7 @@ impl Explain {
         let record =
             records.iter().find(|it| address.is_some() && parse_address(&it.spec.address).ok() == address);
         let showing = inventory.services.iter().filter(|it| address.is_some_and(|ip| chain::shows(it, ip)));
-        let facts = Facts { address, holding, record, showing: showing.collect(), serving };
+        let facts = Facts { address, holding, record, showing: showing.collect(), serving, is_tenant };
 
         let connection = Connection { from: self.from, target: self.port };
         let findings = chain::walk(&facts, connection);

@@ -16,6 +16,7 @@ fn faults(change: impl FnOnce(&mut ServingNode), connection: Connection) -> Vec<
         record: None,
         showing: vec![&service],
         serving: Some(serving),
+        is_tenant: false,
     };
     let findings = chain::walk(&facts, connection).into_iter();
     findings.filter_map(|it| Some(format!("{:?} {}: {}", it.state, it.subject, it.reason?))).collect()

@@ -276,7 +276,7 @@ scenarios!(
         s.add(Attachment, "a/x", attachment(json!({ "method": "PortList", "extraPorts": ranges })));
         assert_eq!(s.phase(Attachment, "a/x"), "Attached");
         s.patch(Attachment, "a/x", wish(json!({ "ports": [22] })));
-        s.says(Attachment, "a/x", "Programmed", LimitExceeded, "there are 257");
+        s.says(Attachment, "a/x", "Ready", LimitExceeded, "there are 257");
     }
 
     fn a_refused_write_is_reported_and_tried_again() {

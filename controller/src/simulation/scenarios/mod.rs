@@ -13,10 +13,12 @@ mod moves;
 mod neighbours;
 mod networks;
 mod placement;
+mod plain;
 mod reserved;
 mod resting;
 mod restores;
 mod rollbacks;
+mod rules;
 
 use std::{cell::RefCell, collections::BTreeSet};
 
@@ -60,10 +62,12 @@ fn every_reason_is_checked_by_a_scenario_and_documented() {
         neighbours::ALL,
         networks::ALL,
         placement::ALL,
+        plain::ALL,
         reserved::ALL,
         resting::ALL,
         restores::ALL,
         rollbacks::ALL,
+        rules::ALL,
     ];
     all.concat().into_iter().for_each(|scenario| scenario());
     let (checked, docs) = (CHECKED.take(), include_str!("../../../../docs/reasons.md"));

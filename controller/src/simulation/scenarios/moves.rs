@@ -156,6 +156,24 @@ scenarios!(
         s.never_told(MultipleBackends);
     }
 
+    fn a_failover_gives_a_migrations_target_time_for_its_first_probe() {
+        let mut s = Scene::with_guest();
+        s.patch(
+            Service,
+            "a/web",
+            annotations(json!({ mooring_api::keys::annotation::FAILOVER: "OnNotReady" })),
+        );
+        s.launch("second", "node-2");
+        s.patch(Pod, "a/second", json!({ "status": { "conditions": [] } }));
+        s.add(Pod, "a/spare", pod("guest", "node-1", &["10.244.1.77"]));
+        s.migration(begun("first", "second", "node-2"));
+        s.migration(json!({ "targetNodeDomainReadyTimestamp": ARRIVED }));
+        s.finish("first");
+        assert_eq!(s.sites(), ["node-2 Active"]);
+        s.pass(30);
+        assert_eq!(s.map()["workload"]["name"], "spare");
+    }
+
     fn a_failed_migration_leaves_the_addresses_with_the_source() {
         let mut s = Scene::with_guest();
         s.launch("second", "node-2");
