@@ -286,7 +286,10 @@ impl Engine {
         tracing::debug!(%verb, ?kind, %object, outcome = reply.outcome(), body, "request");
         let is_read = matches!(verb, Verb::Confirm);
         let succeeded = match &reply {
-            Reply::Object(object) => !is_read || seen == Some(Precondition::from(&object.meta)),
+            Reply::Object(object) if is_read => {
+                seen == Some(Precondition::from(&object.meta)) && !self.index.table(kind).contradicts(object)
+            }
+            Reply::Object(_) => true,
             Reply::Gone => !is_read || seen.is_none(),
             Reply::Conflict | Reply::Refused(_) | Reply::Unknown => false,
         };

@@ -269,6 +269,8 @@ pub(crate) trait AnyTable {
     fn apply(&mut self, change: Change);
     /// The newest metadata known, even of an object that cannot be decoded.
     fn meta(&self, key: &Key) -> Option<&Meta>;
+    /// Whether its row has this object's version but says something else, as can happen after a rollback of etcd.
+    fn contradicts(&self, object: &Observed) -> bool;
     /// Lets the next list replace or remove any row.
     fn forget_versions(&mut self);
 }
@@ -308,6 +310,16 @@ impl<T: Record> AnyTable for Table<T> {
 
     fn meta(&self, key: &Key) -> Option<&Meta> {
         self.undecodable.get(key).or_else(|| self.rows.get(key).map(|row| &row.meta))
+    }
+
+    fn contradicts(&self, Observed { meta, body }: &Observed) -> bool {
+        let row = self.rows.get(&meta.key).filter(|row| row.meta.version == meta.version);
+        row.is_some_and(|row| {
+            let record = body.as_ref().ok().and_then(|body| body.downcast_ref::<T>());
+            let has_same_meta =
+                if T::KEEPS_OWNERS { row.meta == *meta } else { row.meta.deleting == meta.deleting };
+            !has_same_meta || record != Some(&*row.record)
+        })
     }
 
     fn forget_versions(&mut self) {
