@@ -48,8 +48,11 @@ impl List {
         }
         let mut shown = holdings.into_iter().map(Row::of).collect_vec();
         print_from(0, &shown, all_namespaces, output)?;
+        if !self.watch {
+            return Ok(());
+        }
         let mut has_heading = !shown.is_empty();
-        while self.watch {
+        loop {
             tokio::time::sleep(WATCH_EVERY).await;
             let inventory = Inventory::read(cluster, namespace).await?;
             let is_asked =
@@ -63,7 +66,6 @@ impl List {
             }
             shown = now;
         }
-        Ok(())
     }
 }
 
