@@ -60,7 +60,7 @@ async fn follow_the_manual(lab: &Lab) -> Result<()> {
     cozy_proxy_stays_removed(lab, &reader).await.context("removing cozy-proxy")?;
     the_pool_comes_under_the_ledger(lab, &reader, &external).await.context("adopt")?;
     flow.echo(1000).await?;
-    the_readmes_manifest_works(lab, &vm).await.context("the README")?;
+    the_manuals_attachment_works(lab, &vm).await.context("attachments.md")?;
     reader.follow(INSTALL, "Make a class").await?;
     a_token_from_a_secret_reads_metrics(lab, &reader).await.context("monitoring")?;
     flux_may_set_only_external_ips_that_are_not_served(lab, address).await.context("externalIPs")
@@ -170,8 +170,8 @@ async fn the_pool_comes_under_the_ledger(lab: &Lab, reader: &Reader<'_>, externa
     Ok(())
 }
 
-async fn the_readmes_manifest_works(lab: &Lab, vm: &Guest) -> Result<()> {
-    let blocks = manual::blocks("README.md")?;
+async fn the_manuals_attachment_works(lab: &Lab, vm: &Guest) -> Result<()> {
+    let blocks = manual::blocks("docs/attachments.md")?;
     let manifest = blocks.iter().find(|block| block.language == "yaml").context("it has no manifest")?;
     let attachment = lab.admin.apply(serde_saphyr::from_str::<Value>(&manifest.text)?).await?;
     let address = lab.admin.attached(&attachment).await?;

@@ -6,6 +6,7 @@ pub(super) fn cases() -> Vec<Case> {
     cases![
         the_first_rule_that_matches_gives_the_address,
         a_neighbour_sees_and_filters_the_rules_address,
+        a_flow_that_outlives_its_rule_is_still_filtered_as_that_address,
         a_rule_needs_no_primary_and_gets_round_no_suspension,
     ]
 }
@@ -67,6 +68,19 @@ async fn a_neighbour_sees_and_filters_the_rules_address(stage: &Stage<'_>) -> Re
     let pod = stage.pod().await?;
     ensure_eq!(sources(&vm, (pod.ip, UNLISTED)).await?, [vm.ip, vm.ip]);
     Ok(())
+}
+
+async fn a_flow_that_outlives_its_rule_is_still_filtered_as_that_address(stage: &Stage<'_>) -> Result<()> {
+    let (mut vm, [_, mail]) = stage.vm([whole().primary(), closed()]).await?;
+    set_rules(&mut vm, [(1, format!("tcp/{OPEN}"))]);
+    stage.program(&vm).await?;
+    let (mut neighbour, [address]) = stage.vm([whole().only_from(mail).primary()]).await?;
+    let mut open = vec![vm.call(Transport::Tcp, (address, OPEN)).await?];
+    vm.entries[1].egress_for.clear();
+    stage.program(&vm).await?;
+    neighbour.entries[0].filter = listed().only_from(mail).filter;
+    stage.program(&neighbour).await?;
+    all_live(&mut open).await
 }
 
 async fn a_rule_needs_no_primary_and_gets_round_no_suspension(stage: &Stage<'_>) -> Result<()> {

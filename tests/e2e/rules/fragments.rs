@@ -43,7 +43,8 @@ async fn are_echoed(client: &End, to: IpAddr, shown: IpAddr) -> Result<()> {
         let mut answer = vec![0; 5000];
         let length = timeout(ANSWER, socket.recv(&mut answer)).await;
         let length = length.with_context(|| format!("cut {index} to {to} got no answer"))??;
-        let expected = [format!(" {}\n", SocketAddr::new(shown, local.port())).as_bytes(), &data].concat();
+        let expected =
+            [format!(" {} {OPEN}\n", SocketAddr::new(shown, local.port())).as_bytes(), &data].concat();
         ensure!(answer[..length].ends_with(&expected), "cut {index} to {to} came back changed");
     }
     Ok(())

@@ -134,7 +134,7 @@ impl Workload {
             let ip: IpAddr = serde_json::from_value(ip["ip"].clone())?;
             let greeting =
                 from.sh(&format!("timeout 30 bash -c 'head -n 1 < /dev/tcp/{ip}/{RELAY}'")).await?;
-            let (_, peer) = greeting.trim().split_once(' ').context("the client did not answer")?;
+            let peer = greeting.split_whitespace().nth(1).context("the client did not answer")?;
             sources.push(peer.parse::<SocketAddr>()?.ip());
         }
         Ok(sources)

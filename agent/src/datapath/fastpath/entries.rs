@@ -318,5 +318,17 @@ mod tests {
             let entries = of_backend(Object::FastPath, &Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
             prop_assert_eq!(bindings(&entries), [(binding.address, binding)].into());
         }
+
+        #[test]
+        fn a_changed_list_of_egress_rules_overwrites_none_that_is_in_use(mut binding in fixtures::any_binding()) {
+            let keys = |binding: &Binding| {
+                let access = Access { interface: Some(7), pod: None, is_bridged: false, is_guarded: false };
+                let entries = of_backend(Object::FastPath, &Backend { access, bindings: vec![binding.clone()] });
+                entries.iter().filter(|it| matches!(it, Entry::Egress(..))).map(Entry::key).collect::<BTreeSet<_>>()
+            };
+            let before = keys(&binding);
+            binding.egress_for.pop_first();
+            prop_assert!(before.is_disjoint(&keys(&binding)));
+        }
     }
 }
