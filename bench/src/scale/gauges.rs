@@ -11,16 +11,19 @@ use serde_json::json;
 
 /// How long a part must use no CPU to count as idle.
 const STILLNESS: Duration = Duration::from_millis(200);
+/// The CPU that an idle agent may use in that time, since it checks conntrack's size ten times a second.
+const AGENT_TICKS: Duration = Duration::from_millis(2);
 
 pub(super) fn cpu_time(lab: &Lab, part: &Part) -> Result<Duration> {
     Ok(clock_getcpuclockid(Pid::from_raw(lab.pid(part)?.try_into()?))?.now()?.into())
 }
 
 pub(super) async fn settle(lab: &Lab, part: &Part) -> Result<()> {
+    let allowed = if matches!(part, Part::Agent(_)) { AGENT_TICKS } else { Duration::ZERO };
     eventually(&format!("{part} is idle"), async || {
         let before = cpu_time(lab, part)?;
         tokio::time::sleep(STILLNESS).await;
-        ensure!(cpu_time(lab, part)? == before, "it is busy");
+        ensure!(cpu_time(lab, part)? - before <= allowed, "it is busy");
         Ok(())
     })
     .await
