@@ -91,6 +91,7 @@ pub(crate) async fn read() -> Result<Inspection> {
         let proxies = host.ours.proxies_of(binding.address);
         addresses.push(Mapping {
             address: binding.address,
+            prefix_length: None,
             backend: binding.backend,
             egress: binding.egress,
             egress_for: binding.egress_for.into_values().collect(),

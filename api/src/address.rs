@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-use crate::condition::Condition;
+use crate::{condition::Condition, routed::Allocation};
 
 /// The type of the condition that says whether an address and a claim are bound.
 pub const BOUND: &str = "Bound";
@@ -35,7 +35,7 @@ pub const BOUND: &str = "Bound";
 pub struct IPAddressSpec {
     #[schemars(length(min = 1, max = 253))]
     pub class_name: String,
-    /// One IP address.
+    /// One IP address, or in a routed class an IPv6 prefix from /48 to /64.
     #[schemars(length(min = 1, max = 64), extend("x-kubernetes-validations" = [{
         "rule": "self == oldSelf",
         "message": "address is immutable",
@@ -50,6 +50,11 @@ pub struct IPAddressSpec {
 }
 
 impl IPAddress {
+    /// `None` if `spec.address` cannot be read.
+    pub fn allocation(&self) -> Option<Allocation> {
+        self.spec.address.parse().ok()
+    }
+
     /// The name under which every provisioner creates `address`. The clash of
     /// names on create is what stops two of them giving out the same one.
     pub fn name_for(address: IpAddr) -> String {

@@ -7,7 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::schema;
+use crate::{class::Delivery, schema};
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -28,6 +28,8 @@ pub struct IPAddressAllowanceSpec {
     /// Whether claims that name no class get this one.
     #[serde(default)]
     pub is_default: bool,
+    #[serde(default, skip_serializing_if = "Delivery::is_translated")]
+    pub delivery: Delivery,
     /// How many of its addresses the namespace may hold, resting ones included. Absent means no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 0))]

@@ -8,6 +8,7 @@ use strum::{Display, EnumString};
 pub use crate::nat::PROGRAMMED;
 use crate::{
     claim::ClaimFamily,
+    class::Delivery,
     condition::Condition,
     egress::EgressRule,
     filter::{Method, PortRule},
@@ -23,6 +24,8 @@ pub const PROVISIONED: &str = "Provisioned";
 pub const EGRESS_PRIMARY: &str = "EgressPrimary";
 /// The type of the condition that is there while the workload loses flows for holding more than its share.
 pub const OVER_SHARE: &str = "OverShare";
+/// The type of the condition that says whether the guest has been seen to use its routed addresses.
+pub const GUEST_CONFIGURED: &str = "GuestConfigured";
 /// The port of a Service that has to list one and means none.
 pub const PLACEHOLDER_PORT: u16 = 65535;
 
@@ -251,6 +254,8 @@ pub struct EndpointAttachmentStatus {
     /// The addresses as text, because a printer column cannot join a list.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub address_list: String,
+    #[serde(default, skip_serializing_if = "Delivery::is_translated")]
+    pub delivery: Delivery,
     /// The node that serves the addresses, with a method.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub node_name: String,

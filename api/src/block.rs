@@ -15,6 +15,8 @@ pub struct Block {
     /// The first and last address that may be given out, as numbers.
     usable: (u128, u128),
     is_cidr: bool,
+    /// How many addresses lie from one that is given out to the next: more than one if each stands for a prefix.
+    step: u128,
 }
 
 fn number(ip: IpAddr) -> u128 {
@@ -40,14 +42,14 @@ impl FromStr for Block {
         let first = number(range.first());
         let last = number(range.last());
         let trim = u128::from(is_cidr && range.family() == Family::IPv4 && last - first > 1);
-        Ok(Self { range, usable: (first + trim, last - trim), is_cidr })
+        Ok(Self { range, usable: (first + trim, last - trim), is_cidr, step: 1 })
     }
 }
 
 /// Keeps back nothing.
 impl From<Range> for Block {
     fn from(range: Range) -> Self {
-        Self { range, usable: (number(range.first()), number(range.last())), is_cidr: false }
+        Self { range, usable: (number(range.first()), number(range.last())), is_cidr: false, step: 1 }
     }
 }
 
@@ -71,9 +73,27 @@ impl Block {
         written.iter().enumerate().map(parse).collect()
     }
 
+    /// Has an IPv6 block give out prefixes of this length, each by its first address.
+    pub fn cut_into_prefixes(&mut self, length: u8) -> Result<(), String> {
+        if self.range.family() == Family::IPv4 {
+            return Ok(());
+        }
+        let host_bits = u128::MAX.checked_shr(length.into()).unwrap_or(0);
+        if self.usable.0 & host_bits != 0 || self.usable.1 & host_bits != host_bits {
+            return Err(format!(
+                "{} is not made of whole /{length} prefixes; write a CIDR that is",
+                self.range
+            ));
+        }
+        self.step = host_bits.saturating_add(1);
+        Ok(())
+    }
+
     /// Whether `ip` is one that may be given out.
     pub fn gives(&self, ip: IpAddr) -> bool {
-        self.range.family() == Family::of(ip) && (self.usable.0..=self.usable.1).contains(&number(ip))
+        self.range.family() == Family::of(ip)
+            && (self.usable.0..=self.usable.1).contains(&number(ip))
+            && number(ip).is_multiple_of(self.step)
     }
 
     /// How many addresses of one family may be given out. One that two blocks hold counts once.
@@ -81,7 +101,8 @@ impl Block {
         let spans = blocks.iter().filter(|block| block.range.family() == family).map(|block| block.usable);
         let merged =
             spans.sorted().coalesce(|a, b| if b.0 <= a.1 { Ok((a.0, a.1.max(b.1))) } else { Err((a, b)) });
-        merged.fold(0, |size, (first, last)| size.saturating_add(last - first).saturating_add(1))
+        let step = step(blocks, family);
+        merged.fold(0, |size, (first, last)| size.saturating_add((last - first) / step).saturating_add(1))
     }
 
     /// Keeps back the first address of an IPv6 CIDR, which the routers on its link answer for.
@@ -90,6 +111,11 @@ impl Block {
             self.usable.0 += 1;
         }
     }
+}
+
+/// The blocks of one class and family all have the same.
+fn step(blocks: &[Block], family: Family) -> u128 {
+    blocks.iter().find(|block| block.range.family() == family).map_or(1, |block| block.step)
 }
 
 /// The first free address after `previous`, going round the blocks in their order.
@@ -114,14 +140,15 @@ pub fn next_free(
         }
         spans.push((first, previous));
     }
+    let step = step(blocks, family);
     spans.into_iter().find_map(|(mut next, last)| {
-        while next <= last {
+        loop {
+            next = next.checked_next_multiple_of(step).filter(|&next| next <= last)?;
             match taken_until(address(family, next)) {
                 Some(end) => next = number(end).checked_add(1)?,
                 None => return Some(address(family, next)),
             }
         }
-        None
     })
 }
 
@@ -167,6 +194,21 @@ mod tests {
             taken.contains(ip).then(|| taken.last())
         });
         assert_eq!((free, steps), (Some("2001:db8:0:0:8000::".parse().unwrap()), 2));
+    }
+
+    #[test]
+    fn prefixes_are_walked_and_counted_whole() {
+        let mut cut = blocks(&["2001:db8:1::/63", "192.0.2.7"]);
+        cut.iter_mut().try_for_each(|block| block.cut_into_prefixes(64)).unwrap();
+        assert_eq!(walk(&cut, Family::IPv6, 3), ["2001:db8:1::", "2001:db8:1:1::", "2001:db8:1::"]);
+        assert_eq!(Family::ALL.map(|family| Block::size(&cut, family)), [1, 2]);
+        assert_eq!(
+            ["2001:db8:1:1::", "2001:db8:1::1"].map(|ip| cut[0].gives(ip.parse().unwrap())),
+            [true, false]
+        );
+        for part in ["2001:db8::/65", "2001:db8::1-2001:db8:0:1::"] {
+            assert!(blocks(&[part])[0].cut_into_prefixes(64).unwrap_err().contains("whole /64"));
+        }
     }
 
     #[test]

@@ -24,6 +24,7 @@ pub const ACCEPTED: &str = "Accepted";
     status = "IPAddressClassStatus",
     derive = "PartialEq",
     printcolumn(name = "Provisioner", type_ = "string", json_path = ".spec.provisioner"),
+    printcolumn(name = "Delivery", type_ = "string", json_path = ".spec.delivery", priority = 1),
     printcolumn(name = "ReclaimPolicy", type_ = "string", json_path = ".spec.reclaimPolicy"),
     printcolumn(name = "LoadBalancerClass", type_ = "string", json_path = ".status.loadBalancerClass"),
     printcolumn(
@@ -41,6 +42,12 @@ pub struct IPAddressClassSpec {
         "message": "provisioner is immutable",
     }]))]
     pub provisioner: String,
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self == oldSelf",
+        "message": "delivery is immutable",
+    }]))]
+    pub delivery: Delivery,
     /// Copied to each new address.
     #[serde(default)]
     pub reclaim_policy: ReclaimPolicy,
@@ -57,6 +64,24 @@ pub struct IPAddressClassSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024))]
     pub allowances: Option<Vec<Allowance>>,
+}
+
+/// With `Translated`, the node maps an address onto its workload's pod IP. With `Routed`, the guest holds it itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Delivery {
+    #[default]
+    Translated,
+    Routed,
+}
+
+impl Delivery {
+    pub fn is_translated(&self) -> bool {
+        *self == Self::Translated
+    }
+
+    pub fn is_routed(&self) -> bool {
+        *self == Self::Routed
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -8,7 +8,7 @@ use std::{
 use derive_more::{Add, AddAssign};
 use serde::{Deserialize, Serialize};
 
-use crate::{egress::EgressRule, filter::Filter, nat::Datapath};
+use crate::{egress::EgressRule, filter::Filter, nat::Datapath, routed::Allocation};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,6 +22,10 @@ pub struct NodeMap {
 #[serde(rename_all = "camelCase")]
 pub struct Mapping {
     pub address: IpAddr,
+    /// Of a routed prefix, whose first address is `address`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefix_length: Option<u8>,
+    /// For a routed address, the address itself.
     pub backend: IpAddr,
     pub egress: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -38,6 +42,14 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    pub fn allocation(&self) -> Allocation {
+        Allocation::new(self.address, self.prefix_length)
+    }
+
+    pub fn describe_backend(&self) -> String {
+        if self.backend == self.address { "routed".into() } else { self.backend.to_string() }
+    }
+
     /// What leaves from it, such as `primary` or `tcp/25`.
     pub fn describe_egress(&self) -> String {
         crate::egress::describe(self.egress, &self.egress_for)

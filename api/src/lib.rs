@@ -25,6 +25,7 @@ pub mod port;
 pub mod range;
 mod reason;
 pub mod record;
+pub mod routed;
 mod schema;
 
 pub use family::Family;

@@ -14,3 +14,5 @@ pub const REMAPPED_PORTS_PER_ADDRESS: usize = 1024;
 /// In each family, over all its addresses. A new outbound flow is tried against each.
 pub const EGRESS_RULES_PER_WORKLOAD: usize = 32;
 pub const RANGES_PER_EGRESS_RULE: usize = 32;
+/// A guest is told of each in its router advertisements.
+pub const PREFIXES_PER_WORKLOAD: usize = 4;

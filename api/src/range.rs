@@ -15,6 +15,8 @@ pub enum ParseError {
     Cidr(String),
     #[error("{0} has host bits set; write {network} for the network or {host} for one address", network = .0.trunc(), host = .0.addr())]
     HostBits(IpNet),
+    #[error("{0:?} is not an IP address; write one such as 192.0.2.7, or an IPv6 prefix from /48 to /64")]
+    Allocation(String),
     #[error("{0:?} mixes IPv4 and IPv6; write one range for each family")]
     MixedFamilies(String),
     #[error("{0:?} runs backwards; write the lower address first")]

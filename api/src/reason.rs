@@ -94,6 +94,7 @@ pub enum Reason {
     NodeError,
     NodeNotReady,
     UnsupportedNetwork,
+    UnsupportedBinding,
     RangeUnknown,
     ClusterRestored,
     StandbyNotProgrammed,
@@ -103,4 +104,7 @@ pub enum Reason {
     Secondary,
     Disabled,
     PrimaryConflict,
+    Routed,
+    GuestConfigured,
+    GuestNotConfigured,
 }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::{Family, keys::annotation, range::parse_address};
+use crate::{Family, keys::annotation, routed::Allocation};
 
 /// At most one address of each family. A copy under another name or namespace has none.
 pub fn read(metadata: &ObjectMeta) -> Vec<IpAddr> {
@@ -19,7 +19,8 @@ pub fn read(metadata: &ObjectMeta) -> Vec<IpAddr> {
         Some(_) => "",
         None => text,
     };
-    list.split(',').filter_map(|ip| parse_address(ip).ok()).unique_by(|&ip| Family::of(ip)).sorted().collect()
+    let addresses = list.split(',').filter_map(|text| text.parse().ok()).map(Allocation::first);
+    addresses.unique_by(|&ip| Family::of(ip)).sorted().collect()
 }
 
 /// The annotation's value for `holder`, which is `NAMESPACE/NAME`.

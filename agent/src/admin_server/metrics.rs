@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use mooring_api::{
-    Family,
     inspect::Paths,
     nat::{NATNodeStatus, Workload},
 };
@@ -85,7 +84,7 @@ impl Metrics {
 fn holders(desired: &Desired) -> BTreeMap<(IpAddr, u32), &Workload> {
     let holders = desired.maps.values().map(|map| &map.spec).flat_map(|spec| {
         spec.addresses.iter().filter_map(|entry| {
-            let binding = Binding::new(&spec.workload, entry, spec.backend(Family::of(entry.address))?);
+            let binding = Binding::new(&spec.workload, entry, spec.backend(entry)?);
             Some(((binding.address, binding.tag.mark()), &spec.workload))
         })
     });

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use mooring_api::{filter::Filter, nat::*};
+use mooring_api::{class::Delivery, filter::Filter, nat::*};
 
 pub(crate) fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -11,6 +11,8 @@ pub(crate) fn ip(text: &str) -> IpAddr {
 pub(crate) fn entry(address: &str) -> Entry {
     Entry {
         address: ip(address),
+        delivery: Delivery::Translated,
+        prefix_length: None,
         service: ServiceRef { name: "public".into(), uid: address.into() },
         digest: String::new(),
         filter: Filter::default(),

@@ -94,7 +94,7 @@ struct Context<'a> {
 impl Context<'_> {
     fn candidate(&self, map: &NATMap, entry: &Entry) -> Candidate {
         let (host, family) = (self.inputs.host, Family::of(entry.address));
-        let backend = map.spec.backend(family);
+        let backend = map.spec.backend(entry);
         let hop = backend.map(|backend| routing::hop_to_backend(backend, host, self.uplinks)).transpose();
         let translation = self.translation(map, entry, hop.as_ref().ok().copied().flatten());
         let mut routing = AddressRouting::default();
@@ -126,7 +126,7 @@ impl Context<'_> {
         if map.spec.backends.is_empty() {
             return Ok(None);
         }
-        let Some(backend) = map.spec.backend(family) else {
+        let Some(backend) = map.spec.backend(entry) else {
             return refuse(FailureReason::BackendLacksFamily, format!("the workload has no {family} pod IP"));
         };
         if let Some(why) = problems::unsupported_cni(host) {

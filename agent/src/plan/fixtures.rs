@@ -70,6 +70,7 @@ impl Node {
         let config = NATConfigSpec {
             internal_ranges: vec!["10.244.0.0/16".parse().unwrap()],
             served_ranges: self.served_ranges.clone(),
+            routed_ranges: Vec::new(),
         };
         let node = NodeConfig { has_unreadable: self.has_unreadable, config, ..NodeConfig::default() };
         Desired { maps: by_name(maps), node }

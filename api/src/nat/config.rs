@@ -30,6 +30,10 @@ pub struct NATConfigSpec {
     #[serde(default)]
     #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
     pub served_ranges: Vec<IpNet>,
+    /// Those of the routed classes. Only an address's own guest may send from it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
+    pub routed_ranges: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -5,7 +5,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, condition::Condition, egress::EgressRule, filter::Filter, limits, schema};
+use crate::{
+    Family, class::Delivery, condition::Condition, egress::EgressRule, filter::Filter, limits,
+    routed::Allocation, schema,
+};
 
 /// The type of the condition that says whether a node's kernel holds what was asked.
 pub const PROGRAMMED: &str = "Programmed";
@@ -83,8 +86,14 @@ impl NATMap {
 }
 
 impl NATMapSpec {
-    pub fn backend(&self, family: Family) -> Option<IpAddr> {
-        self.backends.iter().copied().find(|&backend| Family::of(backend) == family)
+    /// What the workload gets an address's packets for: a pod IP, or a routed address itself.
+    pub fn backend(&self, entry: &Entry) -> Option<IpAddr> {
+        match entry.delivery {
+            Delivery::Routed => (!self.backends.is_empty()).then_some(entry.address),
+            Delivery::Translated => {
+                self.backends.iter().copied().find(|&it| Family::of(it) == Family::of(entry.address))
+            }
+        }
     }
 }
 
@@ -119,6 +128,12 @@ pub enum Role {
 pub struct Entry {
     #[schemars(with = "schema::Ip")]
     pub address: IpAddr,
+    #[serde(default, skip_serializing_if = "Delivery::is_translated")]
+    pub delivery: Delivery,
+    /// Of a routed prefix, whose first address is `address`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 48, max = 64))]
+    pub prefix_length: Option<u8>,
     pub service: ServiceRef,
     /// Stands for the Service's settings, since a Service has no generation.
     pub digest: String,
@@ -150,6 +165,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn allocation(&self) -> Allocation {
+        Allocation::new(self.address, self.prefix_length.filter(|_| self.delivery.is_routed()))
+    }
+
     /// By their places, in their normal form.
     pub fn egress_rules(&self) -> BTreeMap<u8, EgressRule> {
         let places = self.egress_rank.unwrap_or(0)..limits::EGRESS_RULES_PER_WORKLOAD as u8;
@@ -225,6 +244,9 @@ pub struct Outcome {
     /// Whether the workload has lost flows in the last minute, for holding more than its share of the node's.
     #[serde(default, rename = "overShare", skip_serializing_if = "std::ops::Not::not")]
     pub over_share: bool,
+    /// Whether the address is routed, and its guest has neither answered for it nor sent from it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unconfigured: bool,
     /// Absent when the address is programmed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,

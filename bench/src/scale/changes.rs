@@ -131,6 +131,7 @@ async fn fake_agents(lab: &Lab, maps: &Api<NATMap>, since: String) -> Result<()>
             digest: entry.digest.clone(),
             egress: entry.egress,
             over_share: false,
+            unconfigured: false,
             failure: None,
         };
         let outcomes = map.spec.addresses.iter().map(outcome).collect_vec();

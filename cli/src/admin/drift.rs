@@ -38,7 +38,7 @@ impl Desired<'_> {
 
     /// Absent when the node only attracts the traffic, for kube-proxy or Cilium to forward.
     pub(super) fn backend(&self) -> Option<IpAddr> {
-        self.map.spec.backend(Family::of(self.entry.address))
+        self.map.spec.backend(self.entry)
     }
 
     fn differs(&self, subject: &str, reason: &str, message: &str) -> Finding {

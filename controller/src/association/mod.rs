@@ -30,6 +30,7 @@ struct Holding<'a> {
     claim: &'a Row<Claim>,
     provisioner: Provisioner,
     addresses: Vec<(IpAddr, &'a Row<Address>)>,
+    needs_no_family: bool,
 }
 
 impl<'a> Holding<'a> {
@@ -45,15 +46,21 @@ impl<'a> Holding<'a> {
             addresses.iter().find_map(|(_, address)| Provisioner::of_address(cx, address))?
         };
         addresses.retain(|(_, address)| Provisioner::of_address(cx, address) == Some(provisioner));
-        Some(Self { claim, provisioner, addresses })
+        let mut classes = addresses.iter().filter_map(|(_, address)| cx.index.classes.get(&address.class));
+        let needs_no_family = classes.any(|class| class.needs_no_family());
+        Some(Self { claim, provisioner, addresses, needs_no_family })
     }
 
     /// The addresses that suit the Service's families.
     fn offered(&self, service: &Service) -> impl Iterator<Item = (IpAddr, &'a Row<Address>)> {
+        let suits = |family| match self.needs_no_family {
+            true => self.claim.family.families().contains(&family),
+            false => service.families.contains(&family),
+        };
         self.addresses
             .iter()
             .copied()
-            .filter(|(ip, address)| service.families.contains(&Family::of(*ip)) && !address.is_lost())
+            .filter(move |(ip, address)| suits(Family::of(*ip)) && !address.is_lost())
     }
 
     fn is_used_by(&self, cx: &Context, service: &Row<Service>) -> bool {
@@ -112,6 +119,12 @@ impl<'a> Holding<'a> {
             if !class.is_accepted() && !is_established {
                 return rejected(format!(
                     "class {name} is not accepted; an admin can read why in its status"
+                ));
+            }
+            if class.delivery.is_routed() && !cx.settings.is_delegated(service) {
+                return rejected(format!(
+                    "class {name} is routed, so its addresses go to one workload and cannot be load-balanced; \
+                     give the attachment a method, or use another class"
                 ));
             }
             if !(class.suits(service) || is_established && class.keeps(service)) {

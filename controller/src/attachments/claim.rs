@@ -14,8 +14,8 @@ use super::{Parts, Stop, render, status::confirm_loss};
 use crate::{
     association::Applicant,
     decision::{Context, Plan, Problem},
-    index::{Attachment, Claim, Key, Link, Row},
-    ledger::restore::patience,
+    index::{Attachment, Claim, Class, Key, Link, Row},
+    ledger::{self, restore::patience},
 };
 
 pub(super) fn find<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Option<&'a Row<Claim>> {
@@ -98,14 +98,19 @@ pub(super) fn obtain<'a>(
                 );
                 return Err(Stop::Withdraw(Problem::new(Reason::FamilyConflict, message)));
             }
-            check_family(cx, claim.family).map(|()| claim)
+            let class = ledger::resolve_class(cx.index, claim).ok();
+            check_family(cx, claim.family, class).map(|()| claim)
         }
         (None, Some(name)) => {
             let message = format!("there is no IPAddressClaim {name:?} in this namespace; create it");
             Err(Stop::Wait(Problem::new(Reason::ClaimNotFound, message)))
         }
         (None, None) => {
-            check_family(cx, family.unwrap_or_default())?;
+            let class = match attachment.spec.load_balancer.class_name.as_deref().unwrap_or_default() {
+                "" => ledger::default_class(cx.index).ok(),
+                name => cx.index.classes.named(name),
+            };
+            check_family(cx, family.unwrap_or_default(), class)?;
             mint(cx, attachment, plan);
             let message = "waiting for the claim to be restored or minted";
             Err(Stop::Wait(Problem::new(Reason::ClaimPending, message)))
@@ -129,11 +134,15 @@ fn check_unchanged(attachment: &Attachment, claim: &Row<Claim>) -> Result<(), Pr
     Err(Problem::new(Reason::AddressLost, message))
 }
 
-fn check_family(cx: &Context, wanted: ClaimFamily) -> Result<(), Stop> {
+fn check_family(cx: &Context, wanted: ClaimFamily, class: Option<&Row<Class>>) -> Result<(), Stop> {
+    if class.is_some_and(|class| class.needs_no_family()) {
+        return Ok(());
+    }
     let present: Vec<_> = cx.index.service_ranges().map(|net| Family::of(net.addr())).collect();
     match wanted.families().iter().find(|family| !present.is_empty() && !present.contains(family)) {
         Some(family) => {
-            let message = format!("this cluster has no {family} Services; use the other family");
+            let message =
+                format!("this cluster has no {family} Services; use the other family, or a routed class");
             Err(Stop::Wait(Problem::new(Reason::FamilyUnavailable, message)))
         }
         None => Ok(()),

@@ -171,6 +171,13 @@ fn provision(cx: &Context, parts: &Parts, target: &gate::Target, plan: &mut Plan
             format!("class {} is not accepted; an admin can read why in its status", class.meta.key);
         return Err(wait(Reason::ClassNotAccepted, message));
     }
+    if class.delivery.is_routed() && !has_method {
+        let message = format!(
+            "class {} is routed, so its addresses go to one workload; set method, or use another class",
+            class.meta.key
+        );
+        return Err(withdraw(Reason::AssociationRejected, &message));
+    }
     if let Some(other) = claim::other_user(cx, parts, claim) {
         return Err(Stop::Withdraw(in_use(&other, claim)));
     }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use mooring_api::{
-    Reason,
+    Family, Reason,
     filter::Method,
     keys::{annotation, label},
     range::parse_cidr,
@@ -79,7 +79,7 @@ impl Rendering<'_> {
         plan: &mut Plan,
     ) -> Result<(), Problem> {
         let name = service.meta.key.name();
-        let families = self.claim.family.families();
+        let families = self.families().unwrap_or(&service.families);
         let is_class_fixed = service.is_load_balancer && !self.class.keeps(service);
         if is_class_fixed || service.families.first() != families.first() {
             let what = if is_class_fixed { "loadBalancerClass" } else { "first IP family" };
@@ -106,6 +106,11 @@ impl Rendering<'_> {
             request.then_note(self.attachment, Reason::Rendered, message);
         }
         Ok(())
+    }
+
+    /// `None` leaves them to the API server.
+    fn families(&self) -> Option<&'static [Family]> {
+        (!self.class.needs_no_family()).then(|| self.claim.family.families())
     }
 
     /// The policy `Local` takes a node port for health checks. Another announcer needs it to find the
@@ -167,7 +172,7 @@ impl Rendering<'_> {
             Some(old) => &old.load_balancer_class,
             None => self.class.preferred_load_balancer_class(),
         };
-        let families = self.claim.family.families();
+        let families = self.families().or(old.map(|old| &old.families[..]));
         let dropped = old.iter().flat_map(|old| &old.selector).map(|(key, _)| (key.clone(), Value::Null));
         let selector: Map<_, _> =
             dropped.chain(self.selector.iter().map(|(key, value)| (key.clone(), json!(value)))).collect();
@@ -176,7 +181,7 @@ impl Rendering<'_> {
             "loadBalancerClass": Some(class).filter(|class| !class.is_empty()),
             "externalTrafficPolicy": if self.is_local(cx) { "Local" } else { "Cluster" },
             "allocateLoadBalancerNodePorts": cx.settings.allocate_node_ports,
-            "ipFamilyPolicy": if families.len() > 1 { "RequireDualStack" } else { "SingleStack" },
+            "ipFamilyPolicy": if families.is_some_and(|it| it.len() > 1) { "RequireDualStack" } else { "SingleStack" },
             "ipFamilies": families,
             "selector": selector,
             "ports": self.ports.listed,

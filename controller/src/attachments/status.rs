@@ -4,9 +4,12 @@ use itertools::Itertools;
 use jiff::SignedDuration;
 use mooring_api::{
     Reason,
-    attachment::{AttachmentPhase, EGRESS_PRIMARY, OVER_SHARE, PROGRAMMED, PROVISIONED, RESOLVED},
+    attachment::{
+        AttachmentPhase, EGRESS_PRIMARY, GUEST_CONFIGURED, OVER_SHARE, PROGRAMMED, PROVISIONED, RESOLVED,
+    },
     condition::{self, READY, Verdict},
     nat::Role,
+    routed::Allocation,
 };
 
 use super::Parts;
@@ -76,8 +79,11 @@ pub(super) fn report(
     status.observed_generation = attachment.meta.generation;
     status.service_name = service.map(|service| service.meta.key.name().into()).unwrap_or_default();
     status.claim_name = claim.map(|claim| claim.meta.key.name().into()).unwrap_or_default();
-    let ips = claim.iter().flat_map(|claim| claim.published()).map(|(_, ip)| ip);
-    status.addresses = ips.sorted().map(|ip| ip.to_string()).collect();
+    let held =
+        claim.iter().flat_map(|claim| &claim.status.addresses).filter_map(|it| it.address.parse().ok());
+    status.addresses = held.sorted().map(|it: Allocation| it.to_string()).collect();
+    let class = claim.and_then(|claim| cx.index.classes.named(&claim.status.class_name));
+    status.delivery = class.map(|class| class.delivery).unwrap_or_default();
     status.address_list = status.addresses.join(",");
     status.node_name = String::new();
 
@@ -95,11 +101,13 @@ pub(super) fn report(
         let active = maps.max_by_key(|map| (map.spec.role == Role::Active, map.meta.seniority()));
         status.node_name = active.map(|map| map.spec.node_name.clone()).unwrap_or_default();
         verdicts.extend([programmed(cx, service, obstacle), egress_primary(service)]);
-        verdicts.extend(repeat(service, OVER_SHARE));
+        verdicts
+            .extend([OVER_SHARE, GUEST_CONFIGURED].into_iter().filter_map(|type_| repeat(service, type_)));
     } else {
         verdicts.extend(service.and_then(|service| outage(cx, service)));
     }
-    let failing = verdicts.iter().find(|verdict| !verdict.holds && verdict.type_ != EGRESS_PRIMARY).cloned();
+    let is_needed = |verdict: &&Verdict| ![EGRESS_PRIMARY, GUEST_CONFIGURED].contains(&verdict.type_);
+    let failing = verdicts.iter().filter(is_needed).find(|verdict| !verdict.holds).cloned();
     status.phase = Some(match failing {
         None => AttachmentPhase::Attached,
         Some(_) if is_detached => AttachmentPhase::Detached,
@@ -108,7 +116,11 @@ pub(super) fn report(
     let attached =
         || Verdict::holds(READY, Reason::Attached, format!("traffic flows through {}", status.address_list));
     verdicts.push(failing.map_or_else(attached, |failing| Verdict { type_: READY, ..failing }));
-    condition::drop_stale(&mut status.conditions, &[PROGRAMMED, EGRESS_PRIMARY, OVER_SHARE], &verdicts);
+    condition::drop_stale(
+        &mut status.conditions,
+        &[PROGRAMMED, EGRESS_PRIMARY, OVER_SHARE, GUEST_CONFIGURED],
+        &verdicts,
+    );
     for verdict in verdicts {
         verdict.record(&mut status.conditions, attachment.meta.generation, cx.now);
     }

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use mooring_api::{
     Reason,
     nat::{NATMapSpec, Workload},
+    routed::Allocation,
 };
 use serde::Serialize;
 
@@ -35,6 +36,8 @@ pub(crate) struct Fact {
     #[serde(skip)]
     relation: Relation,
     address: IpAddr,
+    #[serde(rename = "prefixLength", skip_serializing_if = "Option::is_none")]
+    prefix_length: Option<u8>,
     namespace: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     claim: Option<Named>,
@@ -69,11 +72,12 @@ fn claim_of(address: &Address) -> Option<Named> {
 }
 
 impl Fact {
-    fn new(relation: Relation, address: IpAddr, namespace: &str) -> Self {
+    fn new(relation: Relation, held: Allocation, namespace: &str) -> Self {
         let namespace = namespace.into();
         Self {
             relation,
-            address,
+            address: held.first(),
+            prefix_length: held.prefix_length(),
             namespace,
             claim: None,
             service: None,
@@ -84,16 +88,16 @@ impl Fact {
     }
 
     pub(crate) fn of_address(address: &Address) -> Vec<Self> {
-        let Ok(ip) = address.ip else { return Vec::new() };
+        let Some(held) = address.allocation() else { return Vec::new() };
         let bound = address.claim.as_ref().filter(|_| address.ledger_reason() == Some(Reason::Bound));
         let bound = bound.map(|claim| Self {
             claim: claim_of(address),
-            ..Self::new(Relation::Bound, ip, claim.namespace())
+            ..Self::new(Relation::Bound, held, claim.namespace())
         });
         let associated = address.user().map(|user| {
             let named = Some(Named { name: user.name().into(), uid: String::new() });
             let (service, gateway) = if address.is_for_gateway() { (None, named) } else { (named, None) };
-            Self { service, gateway, ..Self::new(Relation::Associated, ip, user.namespace()) }
+            Self { service, gateway, ..Self::new(Relation::Associated, held, user.namespace()) }
         });
         bound.into_iter().chain(associated).collect()
     }
@@ -105,7 +109,7 @@ impl Fact {
                 service: Some(Named { name: entry.service.name.clone(), uid: entry.service.uid.clone() }),
                 workload: Some(map.workload.clone()),
                 node: Some(map.node_name.clone()),
-                ..Self::new(Relation::Attached, entry.address, &map.workload.namespace)
+                ..Self::new(Relation::Attached, entry.allocation(), &map.workload.namespace)
             };
             let primary = entry.egress.then(|| Self { relation: Relation::Primary, ..attached.clone() });
             facts.extend([attached].into_iter().chain(primary));

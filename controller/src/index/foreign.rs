@@ -5,6 +5,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::Deserialize;
+use serde_json::Value;
 
 macro_rules! foreign_kind {
     ($kind:ident, $group:literal, $version:literal, $plural:literal, $scope:ty $(, $part:ident: $fields:ty)*) => {
@@ -40,20 +41,20 @@ macro_rules! foreign_kind {
 foreign_kind!(HelmRelease, "helm.toolkit.fluxcd.io", "v2", "helmreleases", NamespaceResourceScope, spec: ReleaseSpec, status: ReleaseStatus);
 foreign_kind!(ApplicationDefinition, "cozystack.io", "v1alpha1", "applicationdefinitions", ClusterResourceScope, spec: DefinitionSpec);
 foreign_kind!(VirtualMachine, "kubevirt.io", "v1", "virtualmachines", NamespaceResourceScope);
-foreign_kind!(VirtualMachineInstance, "kubevirt.io", "v1", "virtualmachineinstances", NamespaceResourceScope, status: VmiStatus);
+foreign_kind!(VirtualMachineInstance, "kubevirt.io", "v1", "virtualmachineinstances", NamespaceResourceScope, spec: VmiSpec, status: VmiStatus);
 foreign_kind!(ServiceCIDR, "networking.k8s.io", "v1beta1", "servicecidrs", ClusterResourceScope, spec: ServiceCIDRSpec);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct ReleaseSpec {
-    pub values: serde_json::Value,
+    pub values: Value,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ReleaseStatus {
     pub observed_generation: Option<i64>,
-    pub conditions: Vec<serde_json::Value>,
+    pub conditions: Vec<Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -69,6 +70,27 @@ pub(crate) struct DefinedApplication {
     /// The JSON schema of its chart's values, as text.
     #[serde(rename = "openAPISchema")]
     pub schema: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct VmiSpec {
+    domain: Value,
+    networks: Vec<Value>,
+}
+
+impl VmiSpec {
+    /// The binding of its pod network, if that puts the guest behind a NAT in its pod.
+    pub(super) fn hiding_binding(&self) -> Option<&'static str> {
+        let network =
+            self.networks.iter().find(|it| it["pod"].is_object() || it["multus"]["default"] == true)?;
+        let interfaces = self.domain["devices"]["interfaces"].as_array()?;
+        let interface = interfaces.iter().find(|it| it["name"] == network["name"])?;
+        ["masquerade", "passt", "slirp"].into_iter().find(|&binding| {
+            [binding.into(), format!("{binding}Binding")].iter().any(|field| interface[field].is_object())
+                || interface["binding"]["name"] == binding
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

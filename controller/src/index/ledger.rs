@@ -2,17 +2,18 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::Selector;
 use mooring_api::{
     Family, Reason,
     address::{AddressPhase, Association, BOUND, IPAddress, IPAddressStatus, ReclaimPolicy},
     claim::{ClaimFamily, ClaimPhase, IPAddressClaim, IPAddressClaimStatus},
-    class::{ACCEPTED, Allowance, IPAddressClass, IPAddressClassStatus},
+    class::{ACCEPTED, Allowance, Delivery, IPAddressClass, IPAddressClassStatus},
     condition::{self, Condition},
     keys::{BUILT_IN_PROVISIONER, LOAD_BALANCER_CLASS, annotation, finalizer},
-    range::parse_address,
     record,
+    routed::{Allocation, PREFIX_LENGTHS},
 };
 
 use super::{
@@ -26,6 +27,7 @@ type Share = (Result<Selector, String>, Option<u32>);
 #[educe(PartialEq)]
 pub(crate) struct Class {
     pub provisioner: String,
+    pub delivery: Delivery,
     pub reclaim_policy: ReclaimPolicy,
     pub release_delay: Option<Duration>,
     /// Absent for another's provisioner.
@@ -50,7 +52,8 @@ impl Record for Class {
         };
         let delay = spec.release_delay.filter(|delay| !delay.is_negative()).map(Duration::from);
         Self {
-            parameters: Parameters::parse(&spec.provisioner, spec.parameters),
+            parameters: Parameters::parse(&spec.provisioner, spec.delivery, spec.parameters),
+            delivery: spec.delivery,
             provisioner: spec.provisioner,
             reclaim_policy: spec.reclaim_policy,
             release_delay: delay.filter(|delay| !delay.is_zero()),
@@ -107,6 +110,19 @@ impl Row<Class> {
     pub(crate) fn valid_parameters(&self) -> Option<&Parameters> {
         self.parameters.as_ref()?.as_ref().ok()
     }
+
+    /// What it would give out at `ip`.
+    pub(crate) fn allocation_at(&self, ip: IpAddr) -> Allocation {
+        match self.valid_parameters() {
+            Some(Parameters::BuiltIn(parameters)) => Allocation::new(ip, parameters.ipv6_prefix_length),
+            _ => ip.into(),
+        }
+    }
+
+    /// Whether a Service may have its addresses in a family that the cluster lacks. No allocator would give it those.
+    pub(crate) fn needs_no_family(&self) -> bool {
+        self.delivery.is_routed() && self.provisioner == BUILT_IN_PROVISIONER
+    }
 }
 
 /// How a provisional address came to its claim, which says how to undo that.
@@ -118,7 +134,9 @@ pub(crate) enum Draw {
 
 #[derive(PartialEq)]
 pub(crate) struct Address {
+    /// Of a prefix, the first.
     pub ip: Result<IpAddr, String>,
+    pub prefix_length: Option<u8>,
     pub class: Key,
     pub reclaim_policy: ReclaimPolicy,
     pub claim: Option<Key>,
@@ -141,8 +159,10 @@ impl Record for Address {
     type Object = IPAddress;
 
     fn parse(IPAddress { metadata, spec, status }: IPAddress) -> Self {
+        let allocation = spec.address.parse::<Allocation>().map_err(|error| error.to_string());
         Self {
-            ip: parse_address(&spec.address).map_err(|error| error.to_string()),
+            prefix_length: allocation.as_ref().ok().and_then(|it| it.prefix_length()),
+            ip: allocation.map(Allocation::first),
             class: Key::cluster(&spec.class_name),
             reclaim_policy: spec.reclaim_policy,
             claim: spec.claim_ref.as_ref().map(|claim| Key::new(&claim.namespace, &claim.name)),
@@ -188,6 +208,15 @@ impl Record for Address {
 }
 
 impl Address {
+    pub(crate) fn allocation(&self) -> Option<Allocation> {
+        Some(Allocation::new(*self.ip.as_ref().ok()?, self.prefix_length))
+    }
+
+    /// Whether the ledger has yet to look at it, or has set it aside.
+    pub(crate) fn is_unaccepted(&self) -> bool {
+        matches!(self.ledger_reason(), None | Some(Reason::Pending))
+    }
+
     pub(crate) fn family(&self) -> Option<Family> {
         self.ip.as_ref().ok().copied().map(Family::of)
     }
@@ -309,7 +338,9 @@ impl Claim {
     /// The addresses that the claim's status shows, each with the key of its IPAddress.
     pub(crate) fn published(&self) -> impl Iterator<Item = (Key, IpAddr)> {
         let listed = self.status.addresses.iter();
-        listed.filter_map(|entry| Some((Key::cluster(&entry.name), parse_address(&entry.address).ok()?)))
+        listed.filter_map(|entry| {
+            Some((Key::cluster(&entry.name), entry.address.parse().map(Allocation::first).ok()?))
+        })
     }
 
     /// The claim's addresses of the families that it asks for now.
@@ -352,8 +383,32 @@ impl Row<Claim> {
 impl Index {
     /// The IPAddress that stands for `ip`. Of several hand-made ones, it is the one in use, else the oldest.
     pub(crate) fn address_of(&self, ip: IpAddr) -> Option<&Row<Address>> {
-        self.addresses.linked(&Link::Ip(ip)).min_by_key(|address| {
-            (matches!(address.ledger_reason(), None | Some(Reason::Pending)), address.meta.seniority())
-        })
+        self.addresses
+            .linked(&Link::Ip(ip))
+            .min_by_key(|address| (address.is_unaccepted(), address.meta.seniority()))
+    }
+
+    pub(crate) fn class_of(&self, ip: IpAddr) -> Option<&Row<Class>> {
+        self.classes.get(&self.address_of(ip)?.class)
+    }
+
+    pub(crate) fn is_routed(&self, ip: IpAddr) -> bool {
+        self.class_of(ip).is_some_and(|class| class.delivery.is_routed())
+    }
+
+    /// The IPAddresses of prefixes that begin before `ip` and hold it. Only those that exist wake the reader.
+    pub(crate) fn prefixes_over(&self, ip: IpAddr) -> impl Iterator<Item = &Row<Address>> {
+        let firsts = PREFIX_LENGTHS.filter_map(move |length| Some(IpNet::new(ip, length).ok()?.network()));
+        let links = firsts.filter(move |&first| first != ip).map(Link::Ip);
+        let found = links
+            .filter(|link| self.addresses.peek_count(link) > 0)
+            .flat_map(|link| self.addresses.linked(&link));
+        found.filter(move |address| address.allocation().is_some_and(|it| it.net().contains(&ip)))
+    }
+
+    /// The IPAddresses that begin inside a prefix, after its first address. Only those that exist wake the reader.
+    pub(crate) fn addresses_within(&self, prefix: IpNet) -> impl Iterator<Item = &Row<Address>> {
+        let firsts = self.addresses.peek_ips_in(prefix).filter(move |&ip| ip != prefix.addr());
+        firsts.flat_map(|ip| self.addresses.linked(&Link::Ip(ip)))
     }
 }

@@ -2,8 +2,10 @@
 
 use mooring_api::{
     block::Block,
+    class::Delivery,
     keys::{BUILT_IN_PROVISIONER, CILIUM_PROVISIONER, METALLB_PROVISIONER},
     nat::Announce,
+    routed::PREFIX_LENGTHS,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -33,9 +35,13 @@ pub(crate) enum Parameters {
 
 impl Parameters {
     /// Returns `None` for another's provisioner.
-    pub(super) fn parse(provisioner: &str, written: Map<String, Value>) -> Option<Result<Self, String>> {
+    pub(super) fn parse(
+        provisioner: &str,
+        delivery: Delivery,
+        written: Map<String, Value>,
+    ) -> Option<Result<Self, String>> {
         match provisioner {
-            BUILT_IN_PROVISIONER => Some(BuiltInParameters::parse(written).map(Self::BuiltIn)),
+            BUILT_IN_PROVISIONER => Some(BuiltInParameters::parse(written, delivery).map(Self::BuiltIn)),
             METALLB_PROVISIONER => Some(PooledParameters::for_metallb(written).map(Self::Pooled)),
             CILIUM_PROVISIONER => Some(PooledParameters::for_cilium(written).map(Self::Pooled)),
             _ => None,
@@ -48,6 +54,7 @@ pub(crate) struct BuiltInParameters {
     pub blocks: Vec<Block>,
     pub announce: Announce,
     pub interfaces: Vec<String>,
+    pub ipv6_prefix_length: Option<u8>,
     pub load_balancer_class: String,
 }
 
@@ -57,11 +64,12 @@ struct ForBuiltIn {
     addresses: Vec<String>,
     announce: Option<String>,
     interfaces: Vec<String>,
+    ipv6_prefix_length: Option<u8>,
     load_balancer_class: String,
 }
 
 impl BuiltInParameters {
-    fn parse(written: Map<String, Value>) -> Result<Self, String> {
+    fn parse(written: Map<String, Value>, delivery: Delivery) -> Result<Self, String> {
         let written: ForBuiltIn = read_parameters(written)?;
         let mode = written.announce.as_deref().map_or("L2", str::trim);
         let announce = [Announce::L2, Announce::Route, Announce::None]
@@ -84,6 +92,11 @@ impl BuiltInParameters {
         }
 
         let mut blocks = Block::parse_list(&written.addresses)?;
+        if let Some(length) = written.ipv6_prefix_length {
+            check_prefixes(length, delivery, announce)
+                .and_then(|()| blocks.iter_mut().try_for_each(|block| block.cut_into_prefixes(length)))
+                .map_err(|why| format!("parameters: ipv6PrefixLength: {why}"))?;
+        }
         if announce == Announce::L2 {
             blocks.iter_mut().for_each(Block::keep_back_router_anycast);
         }
@@ -91,8 +104,21 @@ impl BuiltInParameters {
             blocks,
             announce,
             interfaces,
+            ipv6_prefix_length: written.ipv6_prefix_length,
             load_balancer_class: written.load_balancer_class.trim().into(),
         })
+    }
+}
+
+fn check_prefixes(length: u8, delivery: Delivery, announce: Announce) -> Result<(), String> {
+    if delivery.is_translated() {
+        Err("only a guest can hold a prefix; make the class anew with delivery: Routed".into())
+    } else if !PREFIX_LENGTHS.contains(&length) {
+        Err(format!("{length} is no length from 48 to 64; write one such as 64"))
+    } else if announce == Announce::L2 {
+        Err("NDP cannot announce a prefix; have the router route the range, and set announce to Route or None".into())
+    } else {
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use ipnet::IpNet;
 use kube::Resource;
 use serde::de::DeserializeOwned;
 
@@ -131,6 +132,11 @@ impl<T: Record> Table<T> {
         self.depend_on(Dependency::Span(first, last));
         self.spans.borrow_mut().insert((first, last));
         self.links.ips_between(first, last)
+    }
+
+    /// The addresses in `net` that rows are linked to. A later change does not wake the reader.
+    pub(crate) fn peek_ips_in(&self, net: IpNet) -> impl Iterator<Item = IpAddr> {
+        self.links.ips_between(net.network(), net.broadcast())
     }
 
     /// Every row. Any change to the table wakes the reader.

@@ -189,6 +189,8 @@ pub(crate) struct Vmi {
     pub arrived_at: Option<Timestamp>,
     /// The launcher pod that the guest has left, or will never reach.
     pub spent_pod: Option<String>,
+    /// Its network binding, if that keeps the guest off the pod's link.
+    pub hiding_binding: Option<&'static str>,
 }
 
 impl Record for Vmi {
@@ -203,7 +205,13 @@ impl Record for Vmi {
             Some(_) => (state.target_node, state.source_pod),
             None => (None, None),
         };
-        Self { node: vmi.status.node_name, arrived_on, arrived_at, spent_pod }
+        Self {
+            node: vmi.status.node_name,
+            arrived_on,
+            arrived_at,
+            spent_pod,
+            hiding_binding: vmi.spec.hiding_binding(),
+        }
     }
 }
 
@@ -244,6 +252,10 @@ impl Index {
     /// Whether the EndpointSlice `default/kubernetes` lists `ip`.
     pub(crate) fn is_api_server(&self, ip: IpAddr) -> bool {
         self.slices.count(&Link::Ip(ip)) > 0
+    }
+
+    pub(crate) fn vmi_of(&self, Workload { namespace, name, uid, .. }: &Workload) -> Option<&Row<Vmi>> {
+        self.vmis.get(&Key::new(namespace, name)).filter(|vmi| vmi.meta.uid == *uid)
     }
 
     /// The running pods of a namespace that have a label.

@@ -36,7 +36,16 @@ pub(crate) fn reconcile(cx: &Context, address: &Row<Address>, plan: &mut Plan) {
         let message = format!("IPAddress {} already stands for {ip}; delete this one", first.meta.key);
         return set_aside(cx, address, Reason::DuplicateAddress, message, plan);
     }
-    if cx.index.classes.get(&address.class).is_none() {
+    if let Some(other) = overlapped(cx, address) {
+        let message = format!("it overlaps IPAddress {}; delete this one", other.meta.key);
+        return set_aside(cx, address, Reason::DuplicateAddress, message, plan);
+    }
+    let class = cx.index.classes.get(&address.class);
+    if address.prefix_length.is_some() && class.is_some_and(|class| class.delivery.is_translated()) {
+        let message = "only a guest can hold a prefix; name a class with delivery: Routed".into();
+        return set_aside(cx, address, Reason::InvalidAddress, message, plan);
+    }
+    if class.is_none() {
         let message =
             format!("class {:?} does not exist; create it, or mend className", address.class.name());
         plan.warn(address, Reason::ClassNotFound, message);
@@ -70,6 +79,13 @@ pub(crate) fn reconcile(cx: &Context, address: &Row<Address>, plan: &mut Plan) {
         }
         _ => reclaim::reconcile(cx, address, ip, key, plan),
     }
+}
+
+/// What a new address lies in, or a new prefix holds, and that was there first.
+fn overlapped<'a>(cx: &Context<'a>, address: &Row<Address>) -> Option<&'a Row<Address>> {
+    let own = address.allocation().filter(|_| address.is_unaccepted())?;
+    let mut others = cx.index.prefixes_over(own.first()).chain(cx.index.addresses_within(own.net()));
+    others.find(|other| !other.is_unaccepted() || other.meta.seniority() < address.meta.seniority())
 }
 
 fn set_aside(cx: &Context, address: &Row<Address>, reason: Reason, message: String, plan: &mut Plan) {

@@ -58,7 +58,7 @@ fn create(
     let uid = claim.meta.uid.clone();
     let spec = IPAddressSpec {
         class_name: class.meta.key.name().into(),
-        address: ip.to_string(),
+        address: class.allocation_at(ip).to_string(),
         reclaim_policy: class.reclaim_policy,
         claim_ref: Some(ClaimRef { namespace: key.namespace().into(), name: key.name().into(), uid }),
         source: Source::from_class(),

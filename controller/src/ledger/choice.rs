@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use mooring_api::{Family, address::IPAddress, block::next_free};
+use mooring_api::{Family, address::IPAddress, block::next_free, routed::Allocation};
 
 use super::allowance;
 use crate::{
@@ -39,6 +39,7 @@ pub(super) fn choose(
     let walk = |is_spared: &dyn Fn(IpAddr) -> bool| {
         next_free(blocks, family, previous, |ip| match provisioner.allocator() {
             _ if is_taken(cx, ip) || is_spared(ip) => Some(ip),
+            _ if let Some(last) = overlapped_until(cx, class.allocation_at(ip)) => Some(last),
             None => pool_range(cx, ip).map(|range| range.last()),
             Some(allocator) => allocator.avoids(cx, ip).then_some(ip),
         })
@@ -67,6 +68,15 @@ fn is_taken(cx: &Context, ip: IpAddr) -> bool {
         || index.addresses.peek_exists(&Key::cluster(&IPAddress::name_for(ip)))
         || (index.claims.peek_count(&link) > 0 && index.claims.linked(&link).any(|claim| claim.shows(ip)))
         || reservation(cx, ip).is_some()
+}
+
+/// A class's prefix length and ranges can change, and leave older addresses in the way of new ones.
+fn overlapped_until(cx: &Context, wanted: Allocation) -> Option<IpAddr> {
+    let (index, net) = (cx.index, wanted.net());
+    let wider = index.prefixes_over(wanted.first()).find_map(|address| address.allocation());
+    let holds_another = wanted.prefix_length().is_some()
+        && index.addresses.peek_ips_in(net).chain(index.nat_nodes.peek_ips_in(net)).next().is_some();
+    wider.or(holds_another.then_some(wanted)).map(|taken| taken.net().broadcast())
 }
 
 /// Whether a claim records the address, whose IPAddress may be yet to be restored. Anyone can write a

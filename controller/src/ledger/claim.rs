@@ -267,7 +267,7 @@ fn status(
     let entry = |address: &&Row<Address>| {
         Some(BoundAddress {
             name: address.meta.key.name().into(),
-            address: address.ip.as_ref().ok()?.to_string(),
+            address: address.allocation()?.to_string(),
         })
     };
     status.addresses = held.iter().filter_map(entry).collect();

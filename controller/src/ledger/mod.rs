@@ -41,6 +41,10 @@ pub(crate) fn resolve_class<'a>(index: &'a Index, claim: &Row<Claim>) -> Result<
             || Problem::new(Reason::ClassNotFound, format!("class {:?} does not exist; {fix}", key.name()));
         return index.classes.get(&key).ok_or_else(missing);
     }
+    default_class(index)
+}
+
+pub(crate) fn default_class(index: &Index) -> Result<&Row<Class>, Problem> {
     let defaults: Vec<_> = index.classes.all().filter(|class| class.is_default == Ok(Some(true))).collect();
     match defaults[..] {
         [only] => Ok(only),

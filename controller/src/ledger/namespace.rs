@@ -56,6 +56,7 @@ fn spec(cx: &Context, class: &Row<Class>, namespace: &str) -> Option<IPAddressAl
     let resting = resting.sorted_by_key(|it| it.address).collect_vec();
     Some(IPAddressAllowanceSpec {
         is_default: class.is_default == Ok(Some(true)),
+        delivery: class.delivery,
         max_addresses: most.map(|most| most as u32),
         resting_count: resting.len() as u32,
         resting: resting.into_iter().take(IPAddressAllowance::MAX_RESTING).collect(),

@@ -13,7 +13,7 @@ use mooring_api::{
 use super::network;
 use crate::{
     decision::{Context, Problem},
-    index::{Key, Link, NatMap, Pod, Row, Service},
+    index::{Link, NatMap, Pod, Row, Service},
 };
 
 /// How long a migration's target has for its first readiness probe: three of the default period.
@@ -114,8 +114,7 @@ pub(super) fn workload(cx: &Context, service: &Row<Service>, failover: Failover)
 }
 
 fn excused_until(cx: &Context, pod: &Row<Pod>) -> Option<Timestamp> {
-    let Workload { namespace, name, uid, .. } = pod.workload();
-    let vmi = cx.index.vmis.get(&Key::new(&namespace, &name)).filter(|vmi| vmi.meta.uid == uid)?;
+    let vmi = cx.index.vmi_of(&pod.workload())?;
     vmi.arrived_at?.checked_add(FIRST_PROBE).ok().filter(|&end| !pod.ready && cx.now < end)
 }
 
@@ -141,8 +140,7 @@ fn migration(
     mut launchers: Vec<&Row<Pod>>,
     maps: &[&Row<NatMap>],
 ) -> (Site, Vec<Site>) {
-    let Workload { namespace, name, uid, .. } = chosen.workload();
-    let vmi = cx.index.vmis.get(&Key::new(&namespace, &name)).filter(|vmi| vmi.meta.uid == uid);
+    let vmi = cx.index.vmi_of(&chosen.workload());
     let is_spent = |pod: &Row<Pod>| {
         pod.meta.deleting || vmi.is_some_and(|vmi| vmi.spent_pod.as_deref() == Some(pod.meta.key.name()))
     };

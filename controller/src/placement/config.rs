@@ -20,14 +20,18 @@ pub(crate) enum List {
     Internal,
     Problems,
     Restore,
+    Routed,
     Served,
 }
 
 pub(crate) fn reconcile(cx: &Context, list: List, plan: &mut Plan) {
     let Some(config) = cx.index.nat_configs.named(NATConfig::NAME) else {
         if list == List::Internal {
-            let internal_ranges = fitted(cx.internal_ranges());
-            let spec = NATConfigSpec { internal_ranges, served_ranges: fitted(public_ranges::served(cx)) };
+            let spec = NATConfigSpec {
+                internal_ranges: fitted(cx.internal_ranges()),
+                served_ranges: fitted(public_ranges::served(cx)),
+                routed_ranges: fitted(public_ranges::routed(cx)),
+            };
             plan.create::<NatConfig>("", json!({ "name": NATConfig::NAME }), json!(spec));
         }
         return;
@@ -44,6 +48,7 @@ pub(crate) fn reconcile(cx: &Context, list: List, plan: &mut Plan) {
         List::Internal => {
             ("internalRanges", &config.spec.internal_ranges, fitted(internal_ranges(cx, config)))
         }
+        List::Routed => ("routedRanges", &config.spec.routed_ranges, fitted(public_ranges::routed(cx))),
         List::Served => ("servedRanges", &config.spec.served_ranges, fitted(public_ranges::served(cx))),
     };
     if *present != wanted {

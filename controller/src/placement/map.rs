@@ -139,7 +139,9 @@ fn entries(
         );
         // A suspended address comes first whatever its tenant says, as the primary has no fallback.
         let willing = admitted.iter_mut().filter(|(entry, egress)| {
-            Family::of(entry.address) == family && (entry.suspended || *egress != Egress::Never)
+            Family::of(entry.address) == family
+                && entry.delivery.is_translated()
+                && (entry.suspended || *egress != Egress::Never)
         });
         let mut willing = willing
             .sorted_by_key(|(entry, egress)| (!entry.suspended, *egress != Egress::Primary))
@@ -261,7 +263,7 @@ fn summarised(spec: NATMapSpec) -> NATMapSpec {
     let summary = Summary {
         workload: format!("{}/{}", spec.workload.namespace, spec.workload.name),
         backends: spec.backends.iter().join(","),
-        addresses: spec.addresses.iter().map(|entry| entry.address).join(","),
+        addresses: spec.addresses.iter().map(Entry::allocation).join(","),
         egress: spec.addresses.iter().filter(|entry| entry.egress).map(|entry| entry.address).join(","),
     };
     NATMapSpec { summary, ..spec }

@@ -11,6 +11,7 @@ mod holder;
 pub(crate) mod map;
 mod network;
 mod restore;
+mod routed;
 pub(crate) mod service;
 mod service_config;
 
@@ -21,6 +22,7 @@ use itertools::Itertools;
 use mooring_api::{
     Family, Reason,
     attachment::Failover,
+    class::Delivery,
     nat::{Announce, Entry, ServiceRef},
 };
 use service_config::ServiceConfig;
@@ -57,7 +59,7 @@ impl<'a> Desired<'a> {
         }
         let (config, backend) = match is_delegated {
             true => {
-                let config = ServiceConfig::read(service, last_entry(cx, service));
+                let config = ServiceConfig::read(service, delivery(cx, &ips), last_entry(cx, service));
                 // A suspension may be what makes a workload unready, and must stay with it.
                 let is_suspended = |&ip| cx.index.address_of(ip).is_some_and(|it| it.suspended.is_some());
                 let failover = if ips.iter().any(is_suspended) { Failover::Never } else { config.failover };
@@ -87,6 +89,9 @@ impl<'a> Desired<'a> {
             return Err(restore::survey());
         }
         let backend = self.backend.as_ref().map_err(Problem::clone)?;
+        if cx.index.is_routed(ip) {
+            return routed::check_binding(cx, &backend.workload);
+        }
         let is_of_family = |other: &IpAddr| Family::of(*other) == Family::of(ip);
         let Some(own) = backend.active.ips.iter().copied().find(is_of_family) else { return Ok(()) };
         network::check_range(cx, "pod", own)?;
@@ -113,8 +118,9 @@ impl<'a> Desired<'a> {
         if backend.active.ips.is_empty() && suspended {
             return Err(suspension(cx, ip));
         }
-        if !backend.active.ips.is_empty() && !backend.active.ips.iter().any(|&own| Family::of(own) == family)
-        {
+        let delivery = delivery(cx, &[ip]);
+        let has_family = backend.active.ips.iter().any(|&own| Family::of(own) == family);
+        if !backend.active.ips.is_empty() && !has_family && delivery.is_translated() {
             let message = format!(
                 "{} has no {family} address, so {ip} is not served; give its network that family",
                 backend.workload.name
@@ -126,6 +132,8 @@ impl<'a> Desired<'a> {
             digest(serde_json::json!([backend.active.ips, suspended, announce, interfaces]).to_string());
         Ok(Entry {
             address: ip,
+            delivery,
+            prefix_length: cx.index.address_of(ip).and_then(|address| address.prefix_length),
             service: ServiceRef {
                 name: self.service.meta.key.name().into(),
                 uid: self.service.meta.uid.clone(),
@@ -141,6 +149,10 @@ impl<'a> Desired<'a> {
             interfaces,
         })
     }
+}
+
+fn delivery(cx: &Context, ips: &[IpAddr]) -> Delivery {
+    if ips.iter().any(|&ip| cx.index.is_routed(ip)) { Delivery::Routed } else { Delivery::Translated }
 }
 
 fn last_entry<'a>(cx: &Context<'a>, service: &Row<Service>) -> Option<&'a Entry> {
@@ -163,8 +175,9 @@ fn served_addresses(cx: &Context, service: &Row<Service>) -> Vec<IpAddr> {
 
 /// Whether a node has confirmed each of the Service's addresses under the settings that it has now.
 pub(crate) fn is_confirmed(cx: &Context, service: &Row<Service>) -> bool {
-    let config = ServiceConfig::read(service, None).digest();
-    association::addresses(cx, service).into_iter().all(|ip| {
+    let ips = association::addresses(cx, service);
+    let config = ServiceConfig::read(service, delivery(cx, &ips), None).digest();
+    ips.into_iter().all(|ip| {
         cx.index.nat_maps.linked(&Link::Ip(ip)).any(|map| {
             let entry = map.entry_for(ip, &service.meta);
             entry.is_some_and(|entry| entry.digest.starts_with(&config) && map.has_programmed(entry))
@@ -178,8 +191,7 @@ pub(crate) fn announces(cx: &Context, ip: IpAddr) -> bool {
 }
 
 fn announcement(cx: &Context, ip: IpAddr) -> (Announce, Vec<String>) {
-    let class = cx.index.address_of(ip).and_then(|address| cx.index.classes.get(&address.class));
-    match class.and_then(|class| class.parameters.as_ref()) {
+    match cx.index.class_of(ip).and_then(|class| class.parameters.as_ref()) {
         Some(Ok(parameters)) => {
             let (announce, interfaces) = parameters.announcement();
             (announce, interfaces.to_vec())

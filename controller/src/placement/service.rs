@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use mooring_api::{
     Reason,
-    attachment::{EGRESS_PRIMARY, Egress, Failover, OVER_SHARE},
+    attachment::{EGRESS_PRIMARY, Egress, Failover, GUEST_CONFIGURED, OVER_SHARE},
     condition::{self, Verdict},
     limits::{ADDRESSES_PER_WORKLOAD, EGRESS_RULES_PER_WORKLOAD},
     nat::{Announce, Entry, FailureReason, PROGRAMMED, Workload},
@@ -16,7 +16,7 @@ use super::{
     backend::check_reachable,
     handover::{self, predecessors},
     holder::{self, HOLDS_ADDRESSES},
-    suspension,
+    routed, suspension,
 };
 use crate::{
     decision::{Context, Plan, Problem, verdict},
@@ -32,7 +32,15 @@ pub(crate) fn reconcile(cx: &Context, service: &Row<Service>, plan: &mut Plan) -
     let verdicts = desired.as_ref().map(|desired| verdicts(cx, desired, plan)).unwrap_or_default();
 
     let mut conditions = service.conditions.clone();
-    let ours = [PROGRAMMED, EGRESS_PRIMARY, MULTIPLE_BACKENDS, OVER_SHARE, HOLDS_ADDRESSES, FAILED_NODES];
+    let ours = [
+        PROGRAMMED,
+        EGRESS_PRIMARY,
+        MULTIPLE_BACKENDS,
+        OVER_SHARE,
+        GUEST_CONFIGURED,
+        HOLDS_ADDRESSES,
+        FAILED_NODES,
+    ];
     condition::drop_stale(&mut conditions, &ours, &verdicts);
     verdicts.into_iter().for_each(|verdict| verdict.record(&mut conditions, None, cx.now));
     if conditions != service.conditions && !service.meta.deleting {
@@ -55,6 +63,7 @@ fn verdicts(cx: &Context, desired: &Desired, plan: &mut Plan) -> Vec<Verdict> {
     }
     verdicts.push(verdict(EGRESS_PRIMARY, Reason::EgressPrimary, egress(desired, map)));
     verdicts.extend(holder::record(cx, service));
+    verdicts.extend(map.and_then(|map| routed::guest_configured(&desired.entries, map)));
 
     desired.config.misread.iter().for_each(|message| plan.warn(service, Reason::InvalidAnnotation, message));
     let conflicts = desired.refusals.iter().filter(|problem| problem.reason == Reason::AddressConflict);
@@ -168,6 +177,12 @@ fn check_entry(
 }
 
 fn egress(desired: &Desired, map: Option<&Row<NatMap>>) -> Result<String, Problem> {
+    if desired.entries.iter().any(|entry| entry.delivery.is_routed()) {
+        return Err(Problem::new(
+            Reason::Routed,
+            "the guest holds the address, and chooses what leaves from it",
+        ));
+    }
     let all = map.map_or(&[][..], |map| &map.spec.addresses);
     let (own, others): (Vec<_>, Vec<_>) = all
         .iter()

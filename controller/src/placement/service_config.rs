@@ -6,6 +6,7 @@ use itertools::Itertools;
 use mooring_api::{
     Reason,
     attachment::{Egress, Failover},
+    class::Delivery,
     egress::EgressRule,
     filter::{Contradiction, Filter, Method, PortRule},
     keys::annotation,
@@ -35,7 +36,7 @@ pub(super) struct ServiceConfig {
 
 impl ServiceConfig {
     /// `last` is the entry that a node has for the Service, if one has.
-    pub(super) fn read(service: &Service, last: Option<&Entry>) -> Self {
+    pub(super) fn read(service: &Service, delivery: Delivery, last: Option<&Entry>) -> Self {
         // An address that has admitted nothing so far has no filter to keep.
         let last = last.filter(|entry| entry.filter != Filter::default() || !entry.egress_for.is_empty());
         let mut misread = Vec::new();
@@ -60,6 +61,27 @@ impl ServiceConfig {
         };
         let filter = filter.with_entries(entries).map_err(|it| contradiction(&it, last.is_some()));
         let egress_for = egress_for(service, last.is_some());
+        let needs_translation = |what: String, fix| {
+            refusal(
+                Reason::InvalidFilter,
+                format!("a routed address is not translated, so {what} cannot work; {fix}"),
+                last.is_some(),
+            )
+        };
+        let filter = filter.and_then(|filter| match filter.rules.iter().find(|rule| rule.shift() != 0) {
+            Some(rule) if delivery.is_routed() => Err(needs_translation(
+                format!("the entry {rule}"),
+                "have the guest listen on the public port",
+            )),
+            _ => Ok(filter),
+        });
+        let egress_for = egress_for.and_then(|rules| match rules.first() {
+            Some(rule) if delivery.is_routed() => Err(needs_translation(
+                format!("the egress rule {rule}"),
+                "have the guest's program bind the address",
+            )),
+            _ => Ok(rules),
+        });
         Self {
             refused: filter.as_ref().err().or(egress_for.as_ref().err()).cloned(),
             filter: filter.unwrap_or_else(|_| last.map(|it| it.filter.clone()).unwrap_or_default()),

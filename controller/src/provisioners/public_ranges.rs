@@ -17,6 +17,12 @@ pub(crate) fn served(cx: &Context) -> Vec<IpNet> {
     with_outliers(of_classes.chain(of_pools(cx)).collect(), &cx.index.services)
 }
 
+/// Those of the routed classes.
+pub(crate) fn routed(cx: &Context) -> Vec<IpNet> {
+    let classes = cx.index.classes.all().filter(|class| class.was_accepted() && class.delivery.is_routed());
+    IpNet::aggregate(&classes.flat_map(|class| of_class(cx, class)).collect())
+}
+
 /// A class's ranges. A built-in class leaves to an allocator what that one's pools cover.
 pub(crate) fn of_class(cx: &Context, class: &Row<Class>) -> Vec<IpNet> {
     let Some(parameters) = class.valid_parameters() else { return Vec::new() };

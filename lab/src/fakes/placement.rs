@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use kube::{Api, ResourceExt};
 use mooring_api::{
+    class::Delivery,
     filter::{Filter, Method},
     nat::*,
 };
@@ -18,6 +19,8 @@ use crate::{
 pub fn secondary(address: IpAddr) -> Entry {
     Entry {
         address,
+        delivery: Delivery::Translated,
+        prefix_length: None,
         service: ServiceRef { name: "public".into(), uid: format!("service-of-{address}") },
         digest: "0".into(),
         filter: Filter { method: Method::WholeIP, ..Filter::default() },
@@ -69,6 +72,7 @@ impl Lab {
                 .chain(nodes)
                 .collect(),
             served_ranges: [PUBLIC.both(), SECOND_PUBLIC.both(), BULK.both()].concat(),
+            routed_ranges: Vec::new(),
         };
         let config = NATConfig::new(NATConfig::NAME, spec);
         eventually("NATConfigs are served", async || self.admin.apply(&config).await).await.map(drop)

@@ -371,6 +371,14 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              delivery:
+                description: >-
+                  With `Translated`, the node maps an address onto its workload's pod IP. With
+                  `Routed`, the guest holds it itself.
+                enum:
+                - Translated
+                - Routed
+                type: string
               nodeName:
                 description: The node that serves the addresses, with a method.
                 type: string

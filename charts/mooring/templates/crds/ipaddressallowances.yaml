@@ -37,6 +37,14 @@ spec:
         properties:
           spec:
             properties:
+              delivery:
+                description: >-
+                  With `Translated`, the node maps an address onto its workload's pod IP. With
+                  `Routed`, the guest holds it itself.
+                enum:
+                - Translated
+                - Routed
+                type: string
               isDefault:
                 default: false
                 description: Whether claims that name no class get this one.

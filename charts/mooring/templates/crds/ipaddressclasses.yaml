@@ -22,6 +22,10 @@ spec:
     - jsonPath: .spec.provisioner
       name: Provisioner
       type: string
+    - jsonPath: .spec.delivery
+      name: Delivery
+      priority: 1
+      type: string
     - jsonPath: .spec.reclaimPolicy
       name: ReclaimPolicy
       type: string
@@ -102,6 +106,18 @@ spec:
                 maxItems: 1024
                 nullable: true
                 type: array
+              delivery:
+                default: Translated
+                description: >-
+                  With `Translated`, the node maps an address onto its workload's pod IP. With
+                  `Routed`, the guest holds it itself.
+                enum:
+                - Translated
+                - Routed
+                type: string
+                x-kubernetes-validations:
+                - message: delivery is immutable
+                  rule: self == oldSelf
               parameters:
                 description: Settings that only the provisioner reads.
                 type: object

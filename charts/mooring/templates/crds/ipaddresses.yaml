@@ -48,7 +48,7 @@ spec:
           spec:
             properties:
               address:
-                description: One IP address.
+                description: One IP address, or in a routed class an IPv6 prefix from /48 to /64.
                 maxLength: 64
                 minLength: 1
                 type: string

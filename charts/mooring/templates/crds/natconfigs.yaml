@@ -41,6 +41,16 @@ spec:
                     rule: isCIDR(self)
                 maxItems: 16384
                 type: array
+              routedRanges:
+                description: Those of the routed classes. Only an address's own guest may send from it.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be a CIDR, such as 192.0.2.0/24 or 2001:db8::/64
+                    rule: isCIDR(self)
+                maxItems: 16384
+                type: array
               servedRanges:
                 default: []
                 description: "Class ranges and other LoadBalancer addresses: public addresses inside this cluster."

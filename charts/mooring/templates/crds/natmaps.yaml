@@ -74,6 +74,14 @@ spec:
                         Whether an earlier holder has yet to confirm that it let go, so that the
                         announcement is repeated.
                       type: boolean
+                    delivery:
+                      description: >-
+                        With `Translated`, the node maps an address onto its workload's pod IP. With
+                        `Routed`, the guest holds it itself.
+                      enum:
+                      - Translated
+                      - Routed
+                      type: string
                     digest:
                       description: Stands for the Service's settings, since a Service has no generation.
                       type: string
@@ -244,6 +252,13 @@ spec:
                       items:
                         type: string
                       type: array
+                    prefixLength:
+                      description: Of a routed prefix, whose first address is `address`.
+                      format: int32
+                      maximum: 64.0
+                      minimum: 48.0
+                      nullable: true
+                      type: integer
                     service:
                       description: A Service in the workload's namespace.
                       properties:
@@ -440,6 +455,11 @@ spec:
                       type: boolean
                     serviceUID:
                       type: string
+                    unconfigured:
+                      description: >-
+                        Whether the address is routed, and its guest has neither answered for it nor
+                        sent from it.
+                      type: boolean
                   required:
                   - address
                   - digest
