@@ -23,7 +23,7 @@ use crate::{
     fakes::cni::{PodNetwork, Underlay},
     lab::State,
     network::{
-        addresses::{self, PUBLIC, SECOND_PUBLIC},
+        addresses::{self, Families, PUBLIC, SECOND_PUBLIC},
         fabric::Fabric,
         sandbox::Sandbox,
     },
@@ -38,6 +38,7 @@ pub struct Builder {
     nodes: u8,
     cni: Cni,
     cni_daemon: bool,
+    families: Families,
     values: Vec<String>,
     controller: bool,
     agents: bool,
@@ -57,6 +58,7 @@ impl Default for Builder {
             nodes: 3,
             cni: Cni::default(),
             cni_daemon: true,
+            families: Families::Both,
             values: Vec::new(),
             controller: true,
             agents: true,
@@ -131,9 +133,9 @@ impl Builder {
         Self { image: true, ..self }
     }
 
-    /// Gives Services no IPv6 range, as on stock Cozystack. Hosts and pods keep their IPv6 addresses.
+    /// Gives Nodes, pods and Services no IPv6, as on stock Cozystack. The nodes' uplinks keep theirs.
     pub fn ipv4_only(mut self) -> Self {
-        self.api_server.ipv4_only = true;
+        self.families = Families::Ipv4Only;
         self
     }
 
@@ -176,8 +178,16 @@ impl Builder {
         let sandbox = Arc::new(Sandbox::new()?);
         let (fabric, admin_host) = (Fabric::new(&sandbox)?, Host::new(&sandbox, "admin")?);
         fabric.join(&admin_host, addresses::admin())?;
-        let nodes = (1..=self.nodes).map(|n| Node::new(&sandbox, &fabric, n)).collect::<Result<Vec<_>>>()?;
-        let underlay = Underlay { sandbox: &sandbox, fabric: &fabric, admin: &admin_host, nodes: &nodes };
+        let nodes = (1..=self.nodes)
+            .map(|n| Node::new(&sandbox, &fabric, n, self.families))
+            .collect::<Result<Vec<_>>>()?;
+        let underlay = Underlay {
+            sandbox: &sandbox,
+            fabric: &fabric,
+            admin: &admin_host,
+            nodes: &nodes,
+            families: self.families,
+        };
         let pod_network = PodNetwork::new(self.cni, self.cni_daemon, &underlay)?;
 
         control_plane::write_credentials(&sandbox)?;

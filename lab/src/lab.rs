@@ -29,7 +29,7 @@ use crate::{
     eventually,
     fakes::cni::PodNetwork,
     network::{
-        addresses::{self, Dual, LAN},
+        addresses::{self, Dual, Families, LAN},
         fabric::Fabric,
         sandbox::Sandbox,
     },
@@ -77,6 +77,11 @@ impl Lab {
     /// The host between `client` and the nodes, with the interfaces `outside`, `lan` and `second`.
     pub fn router(&self) -> &Host {
         &self.fabric.router
+    }
+
+    /// Those of the cluster's Nodes, pods and Services.
+    pub fn families(&self) -> Families {
+        self.pod_network.families
     }
 
     pub fn nodes(&self) -> &[Node] {
@@ -142,17 +147,29 @@ impl Lab {
 pub struct Node {
     host: Host,
     pub number: u8,
+    /// Those of its InternalIPs and its pods. Its `eth0` has both, even in an IPv4-only cluster.
+    pub families: Families,
     last_pod: AtomicU32,
 }
 
 impl Node {
-    pub(crate) fn new(sandbox: &Arc<Sandbox>, fabric: &Fabric, number: u8) -> Result<Self> {
-        let node = Self { host: Host::new(sandbox, &format!("node-{number}"))?, number, last_pod: 1.into() };
+    pub(crate) fn new(
+        sandbox: &Arc<Sandbox>,
+        fabric: &Fabric,
+        number: u8,
+        families: Families,
+    ) -> Result<Self> {
+        let node = Self {
+            host: Host::new(sandbox, &format!("node-{number}"))?,
+            number,
+            families,
+            last_pod: 1.into(),
+        };
         fabric.join(&node, node.addresses())?;
         Ok(node)
     }
 
-    /// Its InternalIPs.
+    /// Those of its `eth0`.
     pub fn addresses(&self) -> Dual<IpAddr> {
         LAN.host(10 + u32::from(self.number))
     }

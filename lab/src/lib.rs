@@ -13,6 +13,7 @@ pub mod network;
 pub mod paths;
 pub mod qemu;
 mod report;
+pub mod routed;
 pub mod shared;
 pub mod traffic;
 mod wait;

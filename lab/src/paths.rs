@@ -52,9 +52,9 @@ pub fn prometheus() -> PathBuf {
     cache().join("prometheus")
 }
 
-/// The root of Debian's nginx and OpenSSH packages, unpacked.
+/// The root of Debian's nginx, OpenSSH and vsftpd packages, unpacked. A new list needs a new number.
 pub fn servers() -> PathBuf {
-    cache().join("servers")
+    cache().join("servers-2")
 }
 
 /// The root of Debian 13's nft with its libraries, unpacked.

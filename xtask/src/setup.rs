@@ -74,7 +74,7 @@ pub(crate) fn prometheus(sh: &Shell) -> Result<()> {
 /// The real servers that tests run in a guest.
 pub(crate) fn servers(sh: &Shell) -> Result<()> {
     let _lock = lock_cache()?;
-    let (root, packages) = (paths::servers(), ["nginx", "openssh-server", "openssh-client"]);
+    let (root, packages) = (paths::servers(), ["nginx", "openssh-server", "openssh-client", "vsftpd"]);
     once(&root, || unpack_debian(sh, &root, &packages, Dependencies::Missing))
 }
 

@@ -39,6 +39,8 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
 pub(crate) fn ovn(filter: Option<&str>) -> Result<()> {
     let sh = build::shell()?;
     build::everything()?;
+    build::test_objects(&sh)?;
+    setup::servers(&sh)?;
     let suites = ["--workspace", "--no-fail-fast", "--test", "e2e", "--test", "moves"];
     Ok(build::host_cargo(&sh, "test").args(suites).args(filter).env(lab::shared::ALL_OF_OVN, "1").run()?)
 }

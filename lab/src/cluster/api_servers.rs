@@ -38,7 +38,7 @@ impl Lab {
         for port in PORTS {
             let line = format!(
                 "{} --secure-port={port} --endpoint-reconciler-type=none",
-                control_plane::apiserver(self.state().api_server)
+                control_plane::apiserver(self.state().api_server, self.families())
             );
             let mut words = line.split_whitespace();
             let mut command = host.command(words.next().unwrap_or_default());

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::network::{
-    addresses::{self, PODS, SERVICES},
+    addresses::{self, Families, PODS, SERVICES},
     sandbox::{SHARED, Sandbox},
 };
 
@@ -58,14 +58,13 @@ pub(crate) fn etcd() -> String {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
-    pub(crate) ipv4_only: bool,
     /// Off unless a test is about it because, with this etcd, some watches fail with it.
     pub(crate) watch_cache: bool,
 }
 
 /// Nodes are not tainted, because no controller would lift the taint.
-pub(crate) fn apiserver(Options { ipv4_only, watch_cache }: Options) -> String {
-    let services = if ipv4_only { SERVICES.v4.to_string() } else { SERVICES.to_string() };
+pub(crate) fn apiserver(Options { watch_cache }: Options, families: Families) -> String {
+    let services = families.list(SERVICES);
     let (address, port) = (api_address().ip(), api_address().port());
     format!(
         "kube-apiserver --etcd-servers=http://{ETCD} --watch-cache={watch_cache}
@@ -91,9 +90,10 @@ pub(crate) fn controller_manager() -> String {
 }
 
 /// The zeros keep kube-proxy from changing settings that the whole machine shares.
-pub(crate) fn kube_proxy() -> String {
+pub(crate) fn kube_proxy(families: Families) -> String {
+    let pods = families.list(PODS);
     format!(
-        "kube-proxy --kubeconfig={SHARED}/kubeconfig --proxy-mode=nftables --cluster-cidr={PODS}
+        "kube-proxy --kubeconfig={SHARED}/kubeconfig --proxy-mode=nftables --cluster-cidr={pods}
         --oom-score-adj=0 --conntrack-max-per-core=0
         --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0"
     )

@@ -169,11 +169,13 @@ impl Lab {
         let child = match part {
             Part::Etcd => self.run_program(part, admin, &control_plane::etcd()),
             Part::ApiServer => {
-                let command = control_plane::apiserver(self.state().api_server);
+                let command = control_plane::apiserver(self.state().api_server, self.families());
                 self.run_program(part, admin, &command)
             }
             Part::ControllerManager => self.run_program(part, admin, &control_plane::controller_manager()),
-            Part::KubeProxy(node) => self.run_program(part, self.node(node)?, &control_plane::kube_proxy()),
+            Part::KubeProxy(node) => {
+                self.run_program(part, self.node(node)?, &control_plane::kube_proxy(self.families()))
+            }
             Part::Bird(host) => self.run_program(part, &self.host(host)?, &bgp::bird(host)),
             Part::Controller | Part::SecondController => {
                 let files = [("mooring-controller", self.state().binaries.join("mooring-controller"))];
@@ -245,7 +247,7 @@ impl Lab {
         pod["spec"]["nodeName"] = host.name().into();
         self.admin.delete(&pod).await?;
         let pod = self.admin.apply(pod).await?;
-        let mut status = kubelet::running(addresses);
+        let mut status = kubelet::running_in(self.families(), addresses);
         if self.state().awaits_probe.remove(part) {
             status["conditions"][0]["status"] = "False".into();
         }

@@ -8,7 +8,7 @@ use crate::{
     Guest, Lab,
     cluster::objects,
     eventually,
-    network::addresses::{JOIN, PODS},
+    network::addresses::{Families, JOIN, PODS},
 };
 
 impl Lab {
@@ -18,12 +18,13 @@ impl Lab {
         self.install_kubevirt().await?;
         if self.cni().is_kube_ovn() {
             self.install_crd("kubeovn.io", "v1", "Subnet", "Cluster").await?;
+            let protocol = if self.families() == Families::Both { "Dual" } else { "IPv4" };
             for (name, range) in [("ovn-default", PODS), ("join", JOIN)] {
                 let subnet = json!({
                     "apiVersion": "kubeovn.io/v1",
                     "kind": "Subnet",
                     "metadata": {"name": name},
-                    "spec": {"vpc": "ovn-cluster", "protocol": "Dual", "cidrBlock": range.to_string()},
+                    "spec": {"vpc": "ovn-cluster", "protocol": protocol, "cidrBlock": self.families().list(range)},
                 });
                 eventually("Subnets are served", async || self.admin.apply(&subnet).await).await?;
             }

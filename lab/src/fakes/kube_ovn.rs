@@ -11,7 +11,7 @@ use mooring_api::Family;
 use crate::{
     Host,
     network::{
-        addresses::{Dual, JOIN, PODS, SERVICES},
+        addresses::{Dual, Families, JOIN, PODS, SERVICES},
         fabric::flag,
         routes,
     },
@@ -42,8 +42,8 @@ pub fn route_repairs(family: Family, node_ip: IpAddr, listing: &str) -> Result<S
     Ok(commands)
 }
 
-pub(crate) fn sweep_routes(node: &Host, node_ips: Dual<IpAddr>) -> Result<()> {
-    for family in Family::ALL {
+pub(crate) fn sweep_routes(node: &Host, families: Families, node_ips: Dual<IpAddr>) -> Result<()> {
+    for family in families.iter() {
         let listing = node.exec(&["ip", flag(family), "-json", "route", "show", "dev", "ovn0"])?;
         routes::apply(node, &route_repairs(family, node_ips.of(family), &listing)?)?;
     }
@@ -168,8 +168,8 @@ fn iptables_repairs(family: Family, saved: &str) -> String {
     script
 }
 
-pub(crate) fn restore_iptables(node: &Host) -> Result<()> {
-    for family in Family::ALL {
+pub(crate) fn restore_iptables(node: &Host, families: Families) -> Result<()> {
+    for family in families.iter() {
         let tool = Dual { v4: "iptables-nft", v6: "ip6tables-nft" }.of(family);
         let repairs = iptables_repairs(family, &node.exec(&[&format!("{tool}-save")])?);
         if !repairs.is_empty() {

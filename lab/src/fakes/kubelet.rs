@@ -5,7 +5,11 @@ use std::{net::IpAddr, ops::Deref};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Host, Lab, Node, Port, network::addresses::Dual};
+use crate::{
+    Host, Lab, Node, Port,
+    fakes::binding::Bridged,
+    network::addresses::{Dual, Families},
+};
 
 /// A running pod or VM. It is also the [`Host`] that its programs would run on.
 #[derive(Clone)]
@@ -13,8 +17,9 @@ pub struct Guest {
     pub namespace: String,
     pub name: String,
     pub node: String,
-    /// Its pod IPs.
+    /// Its pod IPs, of which it has those of `families`.
     pub addresses: Dual<IpAddr>,
+    pub families: Families,
     /// Its Pod, as first stored.
     pub pod: Value,
     /// Where its `eth0` leads. Its node has the veth's far end, under the same name.
@@ -22,6 +27,7 @@ pub struct Guest {
     /// What else goes when it is removed.
     pub(crate) belongings: Vec<Value>,
     pub(crate) host: Host,
+    pub(crate) bridged: Option<Bridged>,
 }
 
 impl Deref for Guest {
@@ -101,10 +107,12 @@ impl Lab {
             name: name.into(),
             node: node.name().into(),
             addresses,
+            families: node.families,
             pod,
             port,
             belongings,
             host,
+            bridged: None,
         };
         self.state().guests.insert(id.into(), guest.clone());
         let waits = self.state().without_ip.contains(id);
@@ -125,7 +133,7 @@ impl Lab {
 
     async fn start_sandbox(&self, mut guest: Guest) -> Result<Guest> {
         self.pod_network.plug(&guest, guest.addresses, self.node(&guest.node)?, &guest.port)?;
-        guest.pod = self.admin.set_status(&guest.pod, running(guest.addresses)).await?;
+        guest.pod = self.admin.set_status(&guest.pod, running_in(guest.families, guest.addresses)).await?;
         self.state().guests.insert(guest.name().into(), guest.clone());
         Ok(guest)
     }
@@ -137,10 +145,11 @@ impl Lab {
             "apiVersion": "v1",
             "kind": "Node",
             "metadata": {"name": node.name(), "labels": labels},
-            "spec": {"podCIDR": pod_cidrs.v4, "podCIDRs": pod_cidrs.both()},
+            "spec": {"podCIDR": pod_cidrs.v4, "podCIDRs": node.families.pick(pod_cidrs)},
         });
+        let internal = |family| json!({"type": "InternalIP", "address": node.addresses().of(family)});
         let status = json!({
-            "addresses": node.addresses().both().map(|address| json!({"type": "InternalIP", "address": address})),
+            "addresses": node.families.iter().map(internal).collect::<Value>(),
             "conditions": [{"type": "Ready", "status": "True"}],
         });
         self.admin.set_status(&self.admin.apply(object).await?, status).await.map(drop)
@@ -149,10 +158,14 @@ impl Lab {
 
 /// The status of a Pod that runs and is ready.
 pub fn running(addresses: Dual<IpAddr>) -> Value {
+    running_in(Families::Both, addresses)
+}
+
+pub(crate) fn running_in(families: Families, addresses: Dual<IpAddr>) -> Value {
     json!({
         "phase": "Running",
         "podIP": addresses.v4,
-        "podIPs": addresses.both().map(|ip| json!({"ip": ip})),
+        "podIPs": families.iter().map(|family| json!({"ip": addresses.of(family)})).collect::<Value>(),
         "conditions": [{"type": "Ready", "status": "True"}],
     })
 }

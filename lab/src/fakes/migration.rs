@@ -1,18 +1,21 @@
 //! The fake live migration, in KubeVirt's order.
 //!
 //! The guest keeps its network namespace, and so its sockets. It gains a veth into the target
-//! node, and loses the one into the source.
+//! node, and loses the one into the source. A guest behind a bridge keeps its interface too, and
+//! changes launcher pods.
 
-use std::time::Duration;
+use std::{os::fd::AsRawFd, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use mooring_api::nat::{NATMap, Role};
+use nix::sys::socket::{MsgFlags, sendto};
 use serde_json::{Value, json};
+use socket2::{Domain, Type};
 
 use crate::{
-    Cni, Guest, Lab, eventually_within,
-    fakes::{cni::Nic, kubelet::running},
+    Cni, Guest, Host, Lab, eventually_within,
+    fakes::{cni::Nic, kubelet::running_in},
 };
 
 /// The guest's interface into the target node, until it becomes `eth0`.
@@ -60,17 +63,23 @@ impl Lab {
         let vmi = vmi.cloned().with_context(|| format!("{id} is a pod, and only a VM migrates"))?;
         let node = self.node(to)?;
         ensure!(source.node != to, "{id} runs on {to} already: name another node");
+        ensure!(
+            source.bridged.is_none() || ip == PodIp::Kept,
+            "{id} is behind a bridge, and must keep its IPs"
+        );
 
         let number = node.next_pod()?;
         let addresses = if ip == PodIp::Kept { source.addresses } else { node.pods().host(number) };
         let mut pod = target_pod(&source, to);
         if self.cni() == Cni::Ovn {
-            pod["metadata"]["annotations"]["ovn.kubernetes.io/ip_address"] = addresses.to_string().into();
+            pod["metadata"]["annotations"]["ovn.kubernetes.io/ip_address"] =
+                node.families.list(addresses).into();
         }
         let stored = self.admin.apply(&pod).await?;
         pod["metadata"]["uid"] = stored["metadata"]["uid"].clone();
         let port = self.pod_network.port(node, number);
-        let target = Guest { node: to.into(), addresses, pod: stored, port, ..source.clone() };
+        let bridged = source.bridged.as_ref().map(|it| it.with_new_launcher(self)).transpose()?;
+        let target = Guest { node: to.into(), addresses, pod: stored, port, bridged, ..source.clone() };
         let mut migration = Migration { source, target, lab: self, ip, vmi, pod, has_egress_moved: false };
         if self.cni() == Cni::Ovn && ip == PodIp::Kept {
             migration.move_egress()?;
@@ -107,11 +116,15 @@ impl Migration<'_> {
     pub async fn grant_ip(&mut self) -> Result<()> {
         let Lab { admin, pod_network, .. } = self.lab;
         let [source, target] = self.nics()?;
-        match self.ip {
-            PodIp::Kept => pod_network.kube_ovn()?.add_target(source, target)?,
-            PodIp::Changed => pod_network.add(target)?,
+        match (self.ip, &self.target.bridged) {
+            (PodIp::Kept, None) => pod_network.kube_ovn()?.add_target(source, target)?,
+            (PodIp::Kept, Some(bridged)) => {
+                pod_network.kube_ovn()?.add_target(source, Nic { name: "eth0", ..target })?;
+                bridged.bind(&self.target.port.name)?;
+            }
+            (PodIp::Changed, _) => pod_network.add(target)?,
         }
-        let mut status = running(self.target.addresses);
+        let mut status = running_in(self.target.families, self.target.addresses);
         status["conditions"] = readiness(false);
         self.target.pod = admin.set_status(&self.target.pod, status).await?;
 
@@ -169,7 +182,7 @@ impl Migration<'_> {
 
     /// Deletes the interface that the guest no longer needs.
     fn unplug(&self, kept: Nic, spent: Nic) -> Result<()> {
-        spent.pod.ip(&format!("link del {}", spent.name))?;
+        spent.delete()?;
         match self.ip {
             PodIp::Kept => self.lab.pod_network.kube_ovn()?.end_migration(kept, spent),
             PodIp::Changed => self.lab.pod_network.release(spent),
@@ -186,9 +199,14 @@ impl Migration<'_> {
     /// The guest runs on the target, and the VMI gives the first sign of it.
     pub async fn cut_over(&mut self) -> Result<()> {
         let [source, target] = self.nics()?;
-        match self.ip {
-            PodIp::Kept => self.lab.pod_network.kube_ovn()?.cut_over(source, target)?,
-            PodIp::Changed => self.lab.pod_network.route_out(target)?,
+        match (self.ip, &self.target.bridged) {
+            (PodIp::Kept, None) => self.lab.pod_network.kube_ovn()?.cut_over(source, target)?,
+            (PodIp::Kept, Some(bridged)) => {
+                bridged.switch(source.peer, target.peer)?;
+                send_rarp(&self.target, "eth0")?;
+                self.lab.pod_network.kube_ovn()?.take_in(target)?;
+            }
+            (PodIp::Changed, _) => self.lab.pod_network.route_out(target)?,
         }
         self.report_arrival().await
     }
@@ -215,7 +233,9 @@ impl Migration<'_> {
 
         let [source, target] = self.nics()?;
         self.unplug(target, source)?;
-        self.target.ip(&format!("link set {NEXT} name eth0"))?;
+        if self.target.bridged.is_none() {
+            self.target.ip(&format!("link set {NEXT} name eth0"))?;
+        }
         self.end(&self.source, "Succeeded", self.target.clone()).await
     }
 
@@ -239,4 +259,18 @@ impl Migration<'_> {
         self.lab.state().guests.insert(guest.name().into(), guest.clone());
         Ok(guest)
     }
+}
+
+/// What QEMU sends once a migrated guest runs.
+pub(crate) fn send_rarp(guest: &Host, interface: &str) -> Result<()> {
+    let link = guest.link_address(interface)?;
+    let mac = link.addr().context("the guest's interface has no MAC address")?;
+    let ethernet = [&[0xff; 6][..], &mac, &[0x80, 0x35]].concat();
+    // Ethernet and IPv4, their addresses' lengths, and "reverse request".
+    let request = [&[0, 1, 8, 0, 6, 4, 0, 3][..], &mac, &[0; 4], &mac, &[0; 4]].concat();
+    let mut frame = [ethernet, request].concat();
+    frame.resize(60, 0);
+    let socket = guest.socket(Domain::PACKET, Type::RAW, None)?;
+    sendto(socket.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
+    Ok(())
 }

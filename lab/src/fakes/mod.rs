@@ -1,6 +1,7 @@
 //! Fakes of the programs that the lab does not run. Each does to the API server and to the kernel
 //! what the real one would.
 
+pub(crate) mod binding;
 pub(crate) mod cni;
 pub(crate) mod container;
 pub mod controllers;

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 use kube::{Api, ResourceExt};
 use mooring_api::{
     class::Delivery,
@@ -12,7 +13,7 @@ use mooring_api::{
 
 use crate::{
     Guest, Lab, eventually,
-    network::addresses::{BULK, JOIN, PODS, PUBLIC, SECOND_PUBLIC, SERVICES},
+    network::addresses::{BULK, GUEST_HELD, GUEST_PREFIXES, JOIN, PODS, PUBLIC, SECOND_PUBLIC, SERVICES},
 };
 
 /// An address that allows everything, is announced by L2, and is not a primary.
@@ -48,7 +49,7 @@ pub fn natmap(guest: &Guest, addresses: &[Entry]) -> NATMap {
     let spec = NATMapSpec {
         node_name: guest.node.clone(),
         workload: Workload { kind: WorkloadKind::Pod, namespace, name, uid: uid.into() },
-        backends: guest.addresses.both().into(),
+        backends: guest.families.pick(guest.addresses),
         sandbox: uid.into(),
         running_since: None,
         ended_at: None,
@@ -64,15 +65,25 @@ pub fn natmap(guest: &Guest, addresses: &[Entry]) -> NATMap {
 impl Lab {
     /// Writes the NATConfig that placement would for this lab.
     pub async fn publish_ranges(&self) -> Result<()> {
-        let nodes = self.nodes().iter().flat_map(|node| node.addresses().both()).map(Into::into);
+        self.publish_config(Vec::new()).await
+    }
+
+    /// Like [`Self::publish_ranges`], in a cluster that has the routed classes too.
+    pub async fn publish_routed_ranges(&self) -> Result<()> {
+        self.publish_config(vec![GUEST_HELD.v4, GUEST_HELD.v6, GUEST_PREFIXES]).await
+    }
+
+    async fn publish_config(&self, routed_ranges: Vec<IpNet>) -> Result<()> {
+        let families = self.families();
+        let nodes = self.nodes().iter().flat_map(|node| families.pick(node.addresses())).map(Into::into);
         let spec = NATConfigSpec {
             internal_ranges: [PODS, SERVICES, JOIN]
                 .iter()
-                .flat_map(|range| range.both())
+                .flat_map(|&range| families.pick(range))
                 .chain(nodes)
                 .collect(),
-            served_ranges: [PUBLIC.both(), SECOND_PUBLIC.both(), BULK.both()].concat(),
-            routed_ranges: Vec::new(),
+            served_ranges: [&PUBLIC.both(), &SECOND_PUBLIC.both(), &BULK.both(), &routed_ranges[..]].concat(),
+            routed_ranges,
         };
         let config = NATConfig::new(NATConfig::NAME, spec);
         eventually("NATConfigs are served", async || self.admin.apply(&config).await).await.map(drop)

@@ -6,6 +6,7 @@ use std::{
 };
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use itertools::Itertools;
 use mooring_api::Family;
 
 /// One value for each address family.
@@ -32,6 +33,28 @@ impl<T: Copy> Dual<T> {
 impl<T: fmt::Display> fmt::Display for Dual<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{},{}", self.v4, self.v6)
+    }
+}
+
+/// The address families that a network has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Families {
+    Both,
+    Ipv4Only,
+}
+
+impl Families {
+    pub fn iter(self) -> impl Iterator<Item = Family> {
+        Family::ALL.into_iter().filter(move |&family| self == Self::Both || family == Family::IPv4)
+    }
+
+    pub fn pick<T: Copy>(self, values: Dual<T>) -> Vec<T> {
+        self.iter().map(|family| values.of(family)).collect()
+    }
+
+    /// With commas between, as Kubernetes flags take them.
+    pub(crate) fn list<T: Copy + fmt::Display>(self, values: Dual<T>) -> String {
+        self.pick(values).iter().join(",")
     }
 }
 
@@ -65,6 +88,11 @@ pub const PUBLIC: Dual<IpNet> = ranges([203, 0, 113], 24, [0x2001, 0xdb8, 1, 0],
 pub const SECOND_PUBLIC: Dual<IpNet> = ranges([198, 19, 0], 24, [0x2001, 0xdb8, 2, 0], 64);
 /// The range of the class `routed`, which `router` learns by BGP.
 pub(crate) const ROUTED: Dual<IpNet> = ranges([198, 19, 1], 24, [0x2001, 0xdb8, 3, 0], 64);
+/// Single addresses that guests hold themselves, on-link for `router`.
+pub const GUEST_HELD: Dual<IpNet> = ranges([198, 19, 2], 24, [0x2001, 0xdb8, 5, 0], 64);
+/// The /48 from which guests get a /64 each. `router` needs a route to each, by BGP or by hand.
+pub const GUEST_PREFIXES: IpNet =
+    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0x2001, 0xdb8, 6, 0, 0, 0, 0, 0), 48));
 /// Public addresses for whoever needs more than a few.
 pub const BULK: Dual<IpNet> = ranges([198, 19, 128], 17, [0x2001, 0xdb8, 4, 0], 64);
 pub const PODS: Dual<IpNet> = ranges([10, 244, 0], 16, [0xfd00, 0x10, 0x244, 0], 48);
@@ -73,6 +101,8 @@ pub const SERVICES: Dual<IpNet> = ranges([10, 96, 0], 16, [0xfd00, 0x10, 0x96, 0
 pub const JOIN: Dual<IpNet> = ranges([100, 64, 0], 16, [0xfd00, 0x100, 0x64, 0], 112);
 /// The link that carries the `ovn` pod network's tunnels.
 pub(crate) const TUNNELS: Dual<IpNet> = ranges([172, 30, 0], 24, [0xfd00, 0x172, 0x30, 0], 64);
+/// A private network that a test may give a node, as for storage.
+pub const PRIVATE: Dual<IpNet> = ranges([172, 31, 0], 24, [0xfd00, 0x172, 0x31, 0], 64);
 /// The addresses and pods of Nodes that have no host. No packet is sent to these.
 pub const FAR_LAN: Dual<IpNet> = ranges([172, 16, 0], 16, [0xfd00, 0x172, 0x16, 0], 64);
 pub const FAR_PODS: Dual<IpNet> = ranges([10, 16, 0], 12, [0xfd00, 0x10, 0x16, 0], 64);

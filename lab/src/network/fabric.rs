@@ -9,12 +9,18 @@ use mooring_api::Family;
 use crate::{
     Host,
     network::{
-        addresses::{CLIENT, CROWD, Dual, LAN, OUTSIDE, PUBLIC, SECOND_PUBLIC},
+        addresses::{
+            CLIENT, CROWD, Dual,
+            Families::{self, Both},
+            GUEST_HELD, LAN, OUTSIDE, PUBLIC, SECOND_PUBLIC,
+        },
         sandbox::Sandbox,
     },
 };
 
 pub(crate) const MTU: u16 = 1500;
+/// The destination of a default route.
+pub(crate) const EVERYWHERE: Dual<&str> = Dual { v4: "0.0.0.0/0", v6: "::/0" };
 
 pub(crate) struct Fabric {
     pub(crate) client: Host,
@@ -31,18 +37,20 @@ impl Fabric {
         switch.ip(&(bridge("lan") + &bridge("second")))?;
 
         client.connect("eth0", &router, "outside", MTU)?;
-        client.ip(&(assign("eth0", CLIENT, OUTSIDE) + &default_routes(OUTSIDE.host(1))))?;
-        client.ip(&each(|family| format!("route add local {} dev lo", CROWD.of(family))))?;
+        client.ip(&(Both.assign("eth0", CLIENT, OUTSIDE) + &Both.default_routes(OUTSIDE.host(1))))?;
+        client.ip(&Both.each(|family| format!("route add local {} dev lo", CROWD.of(family))))?;
         // IPv6 lets curl and ssh bind an address of that route only so.
         client.sysctl("ipv6/ip_nonlocal_bind", "1")?;
-        router.ip(&(assign("outside", OUTSIDE.host(1), OUTSIDE) + &routes(CROWD, CLIENT)))?;
+        router.ip(&(Both.assign("outside", OUTSIDE.host(1), OUTSIDE) + &Both.routes(CROWD, CLIENT)))?;
 
         let fabric = Self { client, router, switch };
         fabric.plug(&fabric.router, "lan", "lan")?;
-        fabric.router.ip(&assign("lan", LAN.host(1), LAN))?;
-        fabric.router.ip(&each(|family| format!("route add {} dev lan", PUBLIC.of(family))))?;
+        fabric.router.ip(&Both.assign("lan", LAN.host(1), LAN))?;
+        let on_link =
+            |range: Dual<IpNet>| Both.each(|family| format!("route add {} dev lan", range.of(family)));
+        fabric.router.ip(&[PUBLIC, GUEST_HELD].map(on_link).concat())?;
         fabric.plug(&fabric.router, "second", "second")?;
-        fabric.router.ip(&assign("second", SECOND_PUBLIC.host(1), SECOND_PUBLIC))?;
+        fabric.router.ip(&Both.assign("second", SECOND_PUBLIC.host(1), SECOND_PUBLIC))?;
         // As a provider would, so that a packet which takes the wrong uplink is lost.
         let Dual { v4, v6 } = SECOND_PUBLIC;
         fabric.router.sink("lan", &format!("ip saddr {v4}"))?;
@@ -53,7 +61,7 @@ impl Fabric {
     /// Puts `host` on the LAN, through its `eth0`.
     pub(crate) fn join(&self, host: &Host, addresses: Dual<IpAddr>) -> Result<()> {
         self.plug(host, "eth0", "lan")?;
-        host.ip(&(assign("eth0", addresses, LAN) + &default_routes(LAN.host(1)))).map(drop)
+        host.ip(&(Both.assign("eth0", addresses, LAN) + &Both.default_routes(LAN.host(1)))).map(drop)
     }
 
     pub(crate) fn plug(&self, host: &Host, interface: &str, segment: &str) -> Result<()> {
@@ -86,29 +94,34 @@ pub(crate) fn flag(family: Family) -> &'static str {
     Dual { v4: "-4", v6: "-6" }.of(family)
 }
 
-/// One line of a script for each family.
-pub(crate) fn each(line: impl Fn(Family) -> String) -> String {
-    Family::ALL.map(|family| line(family) + "\n").concat()
-}
-
 /// A bridge with a set MAC address, which would otherwise change as ports come and go.
 pub fn bridge(name: &str) -> String {
     let [a, b, c, d] = rand::random::<[u8; 4]>();
     format!("link add {name} address 02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x} up type bridge mcast_snooping 0\n")
 }
 
-pub(crate) fn assign(interface: &str, addresses: Dual<IpAddr>, link: Dual<IpNet>) -> String {
-    each(|family| {
-        // Otherwise an IPv6 address is tentative for a moment, and cannot be a route's source.
-        let at_once = Dual { v4: "", v6: " nodad" }.of(family);
-        format!("addr add {}/{} dev {interface}{at_once}", addresses.of(family), link.of(family).prefix_len())
-    })
+/// Scripts for `ip -batch`.
+impl Families {
+    /// One line for each family.
+    pub(crate) fn each(self, line: impl Fn(Family) -> String) -> String {
+        self.iter().map(|family| line(family) + "\n").collect()
+    }
+
+    pub(crate) fn assign(self, interface: &str, addresses: Dual<IpAddr>, link: Dual<IpNet>) -> String {
+        self.each(|family| add_address(interface, addresses.of(family), link.of(family).prefix_len()))
+    }
+
+    pub(crate) fn routes<T: Copy + std::fmt::Display>(self, to: Dual<T>, via: Dual<IpAddr>) -> String {
+        self.each(|family| format!("route replace {} via {}", to.of(family), via.of(family)))
+    }
+
+    pub(crate) fn default_routes(self, via: Dual<IpAddr>) -> String {
+        self.routes(EVERYWHERE, via)
+    }
 }
 
-pub(crate) fn routes<T: Copy + std::fmt::Display>(to: Dual<T>, via: Dual<IpAddr>) -> String {
-    each(|family| format!("route replace {} via {}", to.of(family), via.of(family)))
-}
-
-pub(crate) fn default_routes(via: Dual<IpAddr>) -> String {
-    routes(Dual { v4: "0.0.0.0/0", v6: "::/0" }, via)
+pub(crate) fn add_address(interface: &str, address: IpAddr, prefix_length: u8) -> String {
+    // Otherwise an IPv6 address is tentative for a moment, and cannot be a route's source.
+    let at_once = if address.is_ipv6() { " nodad" } else { "" };
+    format!("addr add {address}/{prefix_length} dev {interface}{at_once}")
 }

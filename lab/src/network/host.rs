@@ -154,6 +154,10 @@ impl Host {
         self.run(|| Ok(fs::read_to_string(format!("/sys/class/net/{interface}/address"))?.trim().into()))
     }
 
+    pub fn mtu(&self, interface: &str) -> Result<u16> {
+        self.run(|| Ok(fs::read_to_string(format!("/sys/class/net/{interface}/mtu"))?.trim().parse()?))
+    }
+
     /// What a packet socket names an interface by.
     pub fn link_address(&self, interface: &str) -> Result<LinkAddr> {
         let mut own = self.run(|| Ok(getifaddrs()?.collect::<Vec<_>>()))?;

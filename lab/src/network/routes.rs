@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use mooring_api::Family;
 use serde::Deserialize;
 
-use crate::{Host, network::addresses::Dual};
+use crate::{Host, network::fabric::EVERYWHERE};
 
 pub(crate) struct Route {
     pub(crate) destination: IpNet,
@@ -40,7 +40,7 @@ struct Listed {
 pub(crate) fn parse(family: Family, listing: &str) -> Result<Vec<Route>> {
     let route = |listed: Listed| {
         let destination = match listed.dst.as_str() {
-            "default" => Dual { v4: "0.0.0.0/0", v6: "::/0" }.of(family).parse()?,
+            "default" => EVERYWHERE.of(family).parse()?,
             range if range.contains('/') => range.parse()?,
             address => address.parse::<IpAddr>()?.into(),
         };

@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use mooring_api::Family;
-pub use servers::Daemon;
+pub use servers::{Daemon, FtpMode};
 use socket2::{Domain, Protocol, Type};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},

@@ -1,4 +1,4 @@
-//! Real nginx and sshd, from Debian's packages, in a guest.
+//! Real nginx, sshd and vsftpd, from Debian's packages, in a guest.
 
 use std::{
     fs,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use mooring_api::Family;
 use tempfile::TempDir;
 
 use crate::{Host, eventually, paths};
@@ -22,6 +23,15 @@ impl Drop for Daemon {
         _ = self.process.kill();
         _ = self.process.wait();
     }
+}
+
+/// Who opens FTP's data connection.
+#[derive(Clone, Copy)]
+pub enum FtpMode {
+    /// The server.
+    Active,
+    /// The client.
+    Passive,
 }
 
 fn unpacked(host: &Host, program: &str) -> Command {
@@ -127,6 +137,41 @@ impl Daemon {
         let output = client.host.output(&mut ssh)?;
         anyhow::ensure!(output.status.success(), "ssh: {}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?.trim().into())
+    }
+
+    /// Offers one file to anonymous users, on port 21 of all the host's addresses of a family.
+    pub async fn vsftpd(host: &Host, family: Family, name: &str, content: &str) -> Result<Self> {
+        let folder = TempDir::new()?;
+        let path = folder.path().display();
+        fs::write(format!("{path}/{name}"), content)?;
+        let listen = if family == Family::IPv4 { "listen=YES" } else { "listen=NO listen_ipv6=YES" };
+        // The lab is its sandbox, so it needs no account and no namespaces of its own.
+        let config = format!(
+            "{listen} anonymous_enable=YES anon_root={path} connect_from_port_20=YES run_as_launching_user=YES \
+             seccomp_sandbox=NO isolate=NO isolate_network=NO "
+        );
+        fs::write(format!("{path}/config"), config.replace(' ', "\n"))?;
+        let mut vsftpd = unpacked(host, "usr/sbin/vsftpd");
+        vsftpd.arg(format!("{path}/config"));
+        Self { process: host.spawn(&mut vsftpd)?, folder }.listening(host, 21).await
+    }
+
+    /// Downloads a file with curl. In IPv4 each side dials the very address that the other names.
+    pub fn ftp(
+        &self,
+        client: &super::End,
+        server: std::net::IpAddr,
+        mode: FtpMode,
+        name: &str,
+    ) -> Result<String> {
+        let mode = match mode {
+            FtpMode::Active => "--ftp-port - --disable-eprt",
+            FtpMode::Passive => "--ftp-pasv --disable-epsv --no-ftp-skip-pasv-ip",
+        };
+        let (source, server) = (client.ip, std::net::SocketAddr::new(server, 21));
+        client.host.sh(&format!(
+            "curl --silent --show-error --globoff --max-time 20 --interface {source} {mode} 'ftp://{server}/{name}'"
+        ))
     }
 
     fn file(&self, name: &str) -> String {

@@ -154,7 +154,12 @@ impl Machine {
     }
 
     fn chassis(&self) -> Chassis {
-        Chassis { name: self.name.clone(), number: self.number, addresses: self.addresses() }
+        Chassis {
+            name: self.name.clone(),
+            number: self.number,
+            addresses: self.addresses(),
+            families: lab::network::addresses::Families::Both,
+        }
     }
 
     /// Each with its line for `cni.sh`.

@@ -15,8 +15,8 @@ use super::{
 use crate::{
     Host, Node,
     network::{
-        addresses::{Dual, PODS},
-        fabric::{MTU, each, flag},
+        addresses::{Dual, Families, PODS},
+        fabric::{MTU, flag},
         routes::{self, Route},
     },
 };
@@ -35,7 +35,9 @@ pub(super) struct Calico;
 impl Calico {
     pub(super) fn new(nodes: &[Node]) -> Result<Self> {
         for node in nodes {
-            node.ip(&each(|family| format!("route add blackhole {} proto bird", node.pods().of(family))))?;
+            node.ip(&node
+                .families
+                .each(|family| format!("route add blackhole {} proto bird", node.pods().of(family))))?;
         }
         Ok(Self)
     }
@@ -92,7 +94,7 @@ impl Plugin for Calico {
         tables.into_iter().chain([Reconciler::new(Input::Routes, remove_foreign_routes)]).collect()
     }
 
-    fn objects(&self, _nodes: &[Node]) -> Vec<Value> {
+    fn objects(&self, families: Families, _nodes: &[Node]) -> Vec<Value> {
         let pool = |family: Family| {
             json!({
                 "apiVersion": "crd.projectcalico.org/v1",
@@ -101,7 +103,7 @@ impl Plugin for Calico {
                 "spec": {"cidr": PODS.of(family), "natOutgoing": true},
             })
         };
-        Family::ALL.map(pool).into()
+        families.iter().map(pool).collect()
     }
 }
 

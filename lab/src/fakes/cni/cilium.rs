@@ -17,8 +17,8 @@ use super::{
 use crate::{
     Host, Node,
     network::{
-        addresses::{Dual, PODS},
-        fabric::{MTU, each, flag},
+        addresses::{Dual, Families, PODS},
+        fabric::{MTU, flag},
     },
 };
 
@@ -33,7 +33,7 @@ impl Cilium {
     pub(super) fn new(nodes: &[Node]) -> Result<Self> {
         for node in nodes {
             add_host_device(node)?;
-            Family::ALL.into_iter().try_for_each(|family| add_proxy_routes(node, family))?;
+            node.families.iter().try_for_each(|family| add_proxy_routes(node, family))?;
             node.nft(PROGRAMS)?;
         }
         Ok(Self)
@@ -55,15 +55,20 @@ fn add_host_device(node: &Node) -> Result<()> {
     node.ip(&format!(
         "link set cilium_host arp off
         link set cilium_net arp off
-        addr add {PEER}/64 dev cilium_net
         addr add {v4} dev cilium_host
-        addr add {v6} dev cilium_host nodad
         route add {v4} dev cilium_host proto kernel
-        route add {} via {v4} dev cilium_host src {v4} proto kernel
-        route add {} dev cilium_host src {v6} proto kernel",
-        pods.v4, pods.v6
-    ))
-    .map(drop)
+        route add {} via {v4} dev cilium_host src {v4} proto kernel",
+        pods.v4
+    ))?;
+    if node.families == Families::Both {
+        node.ip(&format!(
+            "addr add {PEER}/64 dev cilium_net
+            addr add {v6} dev cilium_host nodad
+            route add {} dev cilium_host src {v6} proto kernel",
+            pods.v6
+        ))?;
+    }
+    Ok(())
 }
 
 /// Cilium moves the rule for local addresses from 0 to 100, and puts its own before that.
@@ -108,7 +113,9 @@ impl Plugin for Cilium {
         let gateway = node.pods().host(1);
         let node_mac = node.mac(peer)?;
         // Cilium's program answers for the gateway.
-        let answers = each(|family| format!("neigh add {} dev {name} lladdr {node_mac}", gateway.of(family)));
+        let answers = node
+            .families
+            .each(|family| format!("neigh add {} dev {name} lladdr {node_mac}", gateway.of(family)));
         pod.ip(&(own_addresses(nic, gateway) + &answers))?;
 
         // What a pod sends must bear its own address, and enters the stack marked with its identity.
@@ -153,7 +160,7 @@ impl Plugin for Cilium {
         vec![Reconciler::keep_table("inet cilium".into(), rules)]
     }
 
-    fn objects(&self, nodes: &[Node]) -> Vec<Value> {
+    fn objects(&self, families: Families, nodes: &[Node]) -> Vec<Value> {
         let config = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -170,7 +177,7 @@ impl Plugin for Cilium {
                 "apiVersion": "cilium.io/v2",
                 "kind": "CiliumNode",
                 "metadata": {"name": node.name()},
-                "spec": {"ipam": {"podCIDRs": node.pods().both()}},
+                "spec": {"ipam": {"podCIDRs": families.pick(node.pods())}},
             })
         };
         nodes.iter().map(cilium_node).chain([config]).collect()

@@ -1,7 +1,6 @@
 //! Kube-OVN's nodes, with one Linux router in place of OVN. It is much cheaper to run.
 
 use anyhow::Result;
-use mooring_api::Family;
 
 use super::{
     Nic, Overlay, Plugin, Port, Underlay,
@@ -12,10 +11,11 @@ use crate::{
     Host, Node,
     fakes::kube_ovn,
     network::{
-        addresses::JOIN,
-        fabric::{assign, bridge, default_routes, filter_bridges, flag, forward, routes},
+        addresses::{JOIN, pods_of},
+        fabric::{bridge, filter_bridges, flag, forward},
         ovn::{Chassis, MTU},
     },
+    traffic::packet::octets,
 };
 
 pub(super) struct Gateway {
@@ -27,7 +27,7 @@ impl Gateway {
         let router = Host::new(underlay.sandbox, "ovn")?;
         forward(&router)?;
         filter_bridges(&router, false)?;
-        router.ip(&(bridge("join") + &assign("join", JOIN.host(1), JOIN)))?;
+        router.ip(&(bridge("join") + &underlay.families.assign("join", JOIN.host(1), JOIN)))?;
         let gateway = Self { router };
         for node in underlay.nodes {
             gateway.join(node)?;
@@ -40,8 +40,9 @@ impl Gateway {
         let chassis = Chassis::of(node);
         node.connect("ovn0", &self.router, node.name(), MTU)?;
         node.ip(&chassis.configure_ovn0())?;
-        let way_in = routes(node.addresses(), chassis.ovn0());
-        let way_out = default_routes(chassis.ovn0()).replace('\n', &format!(" table {}\n", node.number));
+        let way_in = node.families.routes(node.addresses(), chassis.ovn0());
+        let way_out =
+            node.families.default_routes(chassis.ovn0()).replace('\n', &format!(" table {}\n", node.number));
         let port = node.name();
         self.router.ip(&format!("link set {port} master join\nneigh flush dev join\n{way_in}{way_out}"))?;
         Ok(())
@@ -58,7 +59,7 @@ impl Gateway {
     /// holds the pods and the nodes.
     fn egress_rules(&self, verb: &str, port: &str, node: &Node) -> Result<()> {
         let table = node.number.to_string();
-        for family in Family::ALL {
+        for family in node.families.iter() {
             let rule = ["rule", verb, "pref", "40000", "iif", port, "lookup", &table];
             self.router.exec(&[&["ip", flag(family)], &rule[..]].concat())?;
         }
@@ -95,6 +96,14 @@ impl Overlay for Gateway {
         self.route_out(target)
     }
 
+    /// The guest still has the gateway of the node that gave it its IPs.
+    fn take_in(&self, target: Nic) -> Result<()> {
+        let gateway = pods_of(octets(target.addresses.v4)[2]).host(1);
+        let answer = |family| format!("addr replace {} dev {}", gateway.of(family), target.peer);
+        self.router.ip(&target.node.families.each(answer))?;
+        route_in(target, &self.router)
+    }
+
     fn end_migration(&self, _kept: Nic, _deleted: Nic) -> Result<()> {
         Ok(())
     }
@@ -117,9 +126,9 @@ pub(super) fn create_ipsets(node: &Node, all: &[Node]) -> Result<()> {
 }
 
 pub(super) fn kube_ovn_reconcilers(node: &Node) -> Vec<Reconciler> {
-    let addresses = node.addresses();
+    let (families, addresses) = (node.families, node.addresses());
     vec![
-        Reconciler::new(Input::Routes, move |node| kube_ovn::sweep_routes(node, addresses)),
-        Reconciler::new(Input::Netfilter, kube_ovn::restore_iptables),
+        Reconciler::new(Input::Routes, move |node| kube_ovn::sweep_routes(node, families, addresses)),
+        Reconciler::new(Input::Netfilter, move |node| kube_ovn::restore_iptables(node, families)),
     ]
 }

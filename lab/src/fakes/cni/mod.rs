@@ -17,9 +17,10 @@ use serde_json::Value;
 use self::reconcilers::{Reconciler, Reconcilers};
 use crate::{
     Guest, Host, Lab, Node, eventually,
+    fakes::binding,
     network::{
-        addresses::{self, Dual, PODS},
-        fabric::{Fabric, default_routes, forward, routes},
+        addresses::{self, Dual, Families, PODS},
+        fabric::{Fabric, forward},
         ovn::Central,
         sandbox::Sandbox,
     },
@@ -77,6 +78,12 @@ pub(crate) struct Nic<'a> {
     pub(crate) peer: &'a str,
 }
 
+impl Nic<'_> {
+    pub(crate) fn delete(self) -> Result<()> {
+        self.pod.ip(&format!("link del {}", self.name)).map(drop)
+    }
+}
+
 /// What differs between pod networks.
 pub(crate) trait Plugin: Send + Sync {
     /// Where the veth of a node's pod with this number leads.
@@ -89,7 +96,7 @@ pub(crate) trait Plugin: Send + Sync {
 
     /// Sends the pod's traffic through the interface.
     fn route_out(&self, nic: Nic) -> Result<()> {
-        nic.pod.ip(&default_routes(nic.node.pods().host(1))).map(drop)
+        nic.pod.ip(&nic.node.families.default_routes(nic.node.pods().host(1))).map(drop)
     }
 
     /// Forgets an interface that has been deleted.
@@ -103,7 +110,7 @@ pub(crate) trait Plugin: Send + Sync {
     }
 
     /// The network's own objects in the API server. Those that are custom resources are cluster-scoped.
-    fn objects(&self, _nodes: &[Node]) -> Vec<Value> {
+    fn objects(&self, _families: Families, _nodes: &[Node]) -> Vec<Value> {
         Vec::new()
     }
 
@@ -120,6 +127,9 @@ pub(crate) trait Overlay {
     /// Moves all traffic from one interface to the other.
     fn cut_over(&self, source: Nic, target: Nic) -> Result<()>;
 
+    /// Delivers to a guest that has come to `target` with its own interface and routes, and has sent its RARP.
+    fn take_in(&self, target: Nic) -> Result<()>;
+
     /// Ends a migration, once one of its two interfaces has been deleted.
     fn end_migration(&self, kept: Nic, deleted: Nic) -> Result<()>;
 
@@ -135,6 +145,7 @@ pub(crate) trait Overlay {
 
 pub(crate) struct PodNetwork {
     cni: Cni,
+    pub(crate) families: Families,
     reconcilers: Reconcilers,
     plugin: Box<dyn Plugin>,
 }
@@ -145,12 +156,13 @@ pub(crate) struct Underlay<'a> {
     pub(crate) fabric: &'a Fabric,
     pub(crate) admin: &'a Host,
     pub(crate) nodes: &'a [Node],
+    pub(crate) families: Families,
 }
 
 impl PodNetwork {
     /// Without `has_daemon`, the nodes get a plain masquerade rule in place of the network's reconcilers.
     pub(crate) fn new(cni: Cni, has_daemon: bool, underlay: &Underlay) -> Result<Self> {
-        let nodes = underlay.nodes;
+        let Underlay { nodes, families, .. } = *underlay;
         for node in nodes {
             forward(node)?;
             node.nft(DROP_INVALID)?;
@@ -159,7 +171,9 @@ impl PodNetwork {
             }
             if !cni.is_kube_ovn() {
                 let others = nodes.iter().filter(|other| other.number != node.number);
-                node.ip(&others.map(|other| routes(other.pods(), other.addresses())).collect::<String>())?;
+                node.ip(&others
+                    .map(|other| families.routes(other.pods(), other.addresses()))
+                    .collect::<String>())?;
             }
         }
         let plugin: Box<dyn Plugin> = match cni {
@@ -173,7 +187,7 @@ impl PodNetwork {
         let tended = if has_daemon { nodes } else { &[] };
         let reconcilers =
             Reconcilers::start(tended.iter().map(|node| (Host::clone(node), plugin.reconcilers(node))))?;
-        Ok(Self { cni, reconcilers, plugin })
+        Ok(Self { cni, families, reconcilers, plugin })
     }
 
     /// Gives `pod` an `eth0` that carries all its traffic.
@@ -225,18 +239,22 @@ impl Lab {
 
     /// Takes a guest's `eth0` away. The API server is told nothing.
     pub fn unplug(&self, guest: &Guest) -> Result<()> {
-        guest.ip("link del eth0")?;
-        self.pod_network.release(self.nic(guest, "eth0")?)
+        let nic = self.nic(guest, "eth0")?;
+        nic.delete()?;
+        self.pod_network.release(nic)
     }
 
+    /// The interface `name`, or for a guest behind a bridge the one of its launcher pod.
     pub(crate) fn nic<'a>(&'a self, guest: &'a Guest, name: &'a str) -> Result<Nic<'a>> {
         let node = self.node(&guest.node)?;
-        Ok(Nic { pod: guest, name, addresses: guest.addresses, node, peer: &guest.port.name })
+        let (pod, name) =
+            guest.bridged.as_ref().map_or((&guest.host, name), |it| (&it.launcher, binding::POD_LINK));
+        Ok(Nic { pod, name, addresses: guest.addresses, node, peer: &guest.port.name })
     }
 
     /// Writes the pod network's own objects, with CRDs for them.
     pub(crate) async fn publish_pod_network(&self) -> Result<()> {
-        for object in self.pod_network.objects(self.nodes()) {
+        for object in self.pod_network.objects(self.families(), self.nodes()) {
             let text = |field: &str| object[field].as_str().unwrap_or_default();
             if let Some((group, version)) = text("apiVersion").split_once('/') {
                 self.install_crd(group, version, text("kind"), "Cluster").await?;

@@ -1,10 +1,8 @@
 //! Real OVN on every node, with Open vSwitch on its userspace datapath.
 
-use std::{net::IpAddr, os::fd::AsRawFd, panic::resume_unwind, thread};
+use std::{net::IpAddr, panic::resume_unwind, thread};
 
-use anyhow::{Context, Result};
-use nix::sys::socket::{MsgFlags, sendto};
-use socket2::{Domain, Type};
+use anyhow::Result;
 
 use super::{
     Nic, Overlay, Plugin, Underlay,
@@ -14,9 +12,10 @@ use super::{
 };
 use crate::{
     Node, Process,
+    fakes::migration::send_rarp,
     network::{
         addresses::{PODS, TUNNELS},
-        fabric::{bridge, each},
+        fabric::bridge,
         ovn::{self, Central, Chassis, LogicalPort, MTU, vsctl},
         sandbox::SOUTHBOUND_SOCKET,
     },
@@ -30,7 +29,7 @@ pub(super) struct Ovn {
 
 impl Ovn {
     pub(super) fn new(underlay: &Underlay) -> Result<Self> {
-        let central = Central::start(underlay.admin)?;
+        let central = Central::start(underlay.admin, underlay.families)?;
         underlay.fabric.switch.ip(&bridge("tunnels"))?;
         for node in underlay.nodes {
             central.add_chassis(&Chassis::of(node))?;
@@ -53,7 +52,7 @@ impl Ovn {
         pod.exec(&["ethtool", "-K", name, "tx", "off"])?;
         // Port security allows only the link-local address that follows from the MAC address.
         let mac = format!("link set {name} down\nlink set {name} address {} up\n", port.mac());
-        let own = each(|family| {
+        let own = node.families.each(|family| {
             let prefix = PODS.of(family).prefix_len();
             format!("addr add {}/{prefix} dev {name} noprefixroute", addresses.of(family))
         });
@@ -73,7 +72,8 @@ impl Plugin for Ovn {
     }
 
     fn route_out(&self, nic: Nic) -> Result<()> {
-        let subnet = each(|family| format!("route replace {} dev {}", PODS.of(family), nic.name));
+        let subnet =
+            nic.node.families.each(|family| format!("route replace {} dev {}", PODS.of(family), nic.name));
         nic.pod.ip(&(subnet + &default_through(nic, PODS.host(1)))).map(drop)
     }
 
@@ -103,7 +103,11 @@ impl Overlay for Ovn {
     fn cut_over(&self, source: Nic, target: Nic) -> Result<()> {
         self.route_out(target)?;
         source.pod.ip(&format!("link set {} down", source.name))?;
-        send_rarp(target)?;
+        send_rarp(target.pod, target.name)?;
+        self.take_in(target)
+    }
+
+    fn take_in(&self, target: Nic) -> Result<()> {
         self.central.await_activation(&LogicalPort::new(target.addresses))
     }
 
@@ -191,18 +195,4 @@ fn installed(interface: &str) -> String {
 
 fn detach(nic: Nic) -> Result<()> {
     vsctl(nic.node, &format!("--no-wait del-port {}", nic.peer)).map(drop)
-}
-
-/// What QEMU sends once a migrated guest runs.
-fn send_rarp(nic: Nic) -> Result<()> {
-    let link = nic.pod.link_address(nic.name)?;
-    let mac = link.addr().context("the guest's interface has no MAC address")?;
-    let ethernet = [&[0xff; 6][..], &mac, &[0x80, 0x35]].concat();
-    // Ethernet and IPv4, their addresses' lengths, and "reverse request".
-    let request = [&[0, 1, 8, 0, 6, 4, 0, 3][..], &mac, &[0; 4], &mac, &[0; 4]].concat();
-    let mut frame = [ethernet, request].concat();
-    frame.resize(60, 0);
-    let socket = nic.pod.socket(Domain::PACKET, Type::RAW, None)?;
-    sendto(socket.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
-    Ok(())
 }

@@ -9,7 +9,7 @@ use crate::{
     Host, Node,
     network::{
         addresses::Dual,
-        fabric::{MTU, assign, bridge, default_routes, each, filter_bridges},
+        fabric::{MTU, bridge, filter_bridges},
     },
 };
 
@@ -36,7 +36,7 @@ impl Bridge {
     pub(super) fn new(nodes: &[Node]) -> Result<Self> {
         for node in nodes {
             filter_bridges(node, true)?;
-            node.ip(&(bridge("cni0") + &assign("cni0", node.pods().host(1), node.pods())))?;
+            node.ip(&(bridge("cni0") + &node.families.assign("cni0", node.pods().host(1), node.pods())))?;
         }
         Ok(Self)
     }
@@ -46,21 +46,22 @@ impl Plugin for Bridge {
     fn add(&self, Nic { pod, name, addresses, node, peer }: Nic) -> Result<()> {
         pod.connect(name, node, peer, MTU)?;
         node.ip(&format!("link set {peer} master cni0\nlink set {peer} type bridge_slave hairpin on"))?;
-        pod.ip(&assign(name, addresses, node.pods())).map(drop)
+        pod.ip(&node.families.assign(name, addresses, node.pods())).map(drop)
     }
 }
 
 /// Gives a pod its addresses, and `router`'s end of the link those of the pod's gateway.
 pub(super) fn point_to_point(nic: Nic, router: &Host) -> Result<()> {
     let gateway = nic.node.pods().host(1);
-    router.ip(&each(|family| format!("addr add {} dev {}", gateway.of(family), nic.peer)))?;
+    router
+        .ip(&nic.node.families.each(|family| format!("addr add {} dev {}", gateway.of(family), nic.peer)))?;
     nic.pod.ip(&own_addresses(nic, gateway)).map(drop)
 }
 
 /// The `ip` commands for a pod whose only neighbour is its gateway.
 pub(super) fn own_addresses(nic: Nic, gateway: Dual<IpAddr>) -> String {
     let Nic { name, addresses, .. } = nic;
-    each(|family| {
+    nic.node.families.each(|family| {
         format!(
             "addr add {} dev {name}\nroute append {} dev {name}",
             addresses.of(family),
@@ -72,11 +73,14 @@ pub(super) fn own_addresses(nic: Nic, gateway: Dual<IpAddr>) -> String {
 /// Has `router` send what is for a pod's addresses through its link.
 pub(super) fn route_in(nic: Nic, router: &Host) -> Result<()> {
     router
-        .ip(&each(|family| format!("route replace {} dev {}", nic.addresses.of(family), nic.peer)))
+        .ip(&nic
+            .node
+            .families
+            .each(|family| format!("route replace {} dev {}", nic.addresses.of(family), nic.peer)))
         .map(drop)
 }
 
 /// The `ip` commands that make `gateway`, on a pod's interface, its default route.
 pub(super) fn default_through(nic: Nic, gateway: Dual<IpAddr>) -> String {
-    default_routes(gateway).replace('\n', &format!(" dev {} onlink\n", nic.name))
+    nic.node.families.default_routes(gateway).replace('\n', &format!(" dev {} onlink\n", nic.name))
 }

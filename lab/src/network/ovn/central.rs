@@ -1,13 +1,14 @@
 //! OVN's two databases and ovn-northd, and the logical network in them.
 
 use anyhow::Result;
-use mooring_api::Family;
+use itertools::Itertools;
 
 use super::{Chassis, LogicalPort, control, mac_of, serve_database, spawn};
 use crate::{
     Host, Process,
     network::{
-        addresses::{self, Dual, JOIN, PODS},
+        addresses::{self, Dual, Families, JOIN, PODS},
+        fabric::EVERYWHERE,
         sandbox::{NORTHBOUND_SOCKET, SOUTHBOUND_SOCKET},
     },
 };
@@ -40,11 +41,12 @@ pub enum Direction {
 /// Its methods only write to the northbound database, unless they say that they wait.
 pub struct Central {
     host: Host,
+    families: Families,
     _daemons: [Process; 3],
 }
 
 impl Central {
-    pub(crate) fn start(host: &Host) -> Result<Self> {
+    pub(crate) fn start(host: &Host, families: Families) -> Result<Self> {
         let remotes = "--remote=db:OVN_Northbound,NB_Global,connections";
         let north = serve_database(host, "ovn-nb", "ovn/ovn-nb.ovsschema", NORTHBOUND_SOCKET, remotes)?;
         let remotes = "--remote=db:OVN_Southbound,SB_Global,connections";
@@ -54,8 +56,8 @@ impl Central {
             control(host, tool, &format!("init -- --inactivity-probe=180000 set-connection {listener}"))?;
         }
         let northd = spawn(host, "ovn-northd", "ovn-northd --pidfile")?;
-        let central = Self { host: host.clone(), _daemons: [northd, north, south] };
-        central.nbctl(&topology())?;
+        let central = Self { host: host.clone(), families, _daemons: [northd, north, south] };
+        central.nbctl(&topology(families))?;
         Ok(central)
     }
 
@@ -81,10 +83,14 @@ impl Central {
         let group = port_group(&chassis.name);
         let mut commands = vec![
             format!("lsp-add {JOIN_SWITCH} {}", port.name()),
-            format!("set logical_switch_port {} addresses={}", port.name(), port.all_addresses()),
+            format!(
+                "set logical_switch_port {} addresses={}",
+                port.name(),
+                port.all_addresses(self.families)
+            ),
             format!("pg-add {group}"),
         ];
-        for family in Family::ALL {
+        for family in self.families.iter() {
             let ip = IP.of(family);
             let reroute = format!("reroute {}", chassis.ovn0().of(family));
             let own = chassis.addresses.of(family);
@@ -97,7 +103,7 @@ impl Central {
     /// Adds a pod's port, with port security, in place of any that had its addresses.
     pub fn add_port(&self, port: &LogicalPort, node: &str) -> Result<()> {
         let name = port.name();
-        let addresses = port.all_addresses();
+        let addresses = port.all_addresses(self.families);
         self.nbctl(&format!(
             "--if-exists lsp-del {name} \
              -- --id=@port create logical_switch_port name={name} addresses={addresses} port_security={addresses} \
@@ -163,20 +169,21 @@ fn port_group(node: &str) -> String {
 }
 
 /// One router between the pods' switch and the nodes'.
-fn topology() -> String {
+fn topology(families: Families) -> String {
     let mut commands = vec![
         "set nb_global . options:use_ct_inv_match=false".to_owned(),
         format!("lr-add {ROUTER}"),
         format!("set logical_router {ROUTER} options:dynamic_neigh_routers=true"),
-        format!("lr-route-add {ROUTER} 0.0.0.0/0 {}", JOIN.host(1).v4),
-        format!("lr-route-add {ROUTER} ::/0 {}", JOIN.host(1).v6),
     ];
+    let way_out = |it| format!("lr-route-add {ROUTER} {} {}", EVERYWHERE.of(it), JOIN.host(1).of(it));
+    commands.extend(families.iter().map(way_out));
     for (switch, range) in [(JOIN_SWITCH, JOIN), (POD_SWITCH, PODS)] {
         let gateway = range.host(1);
-        let networks = Family::ALL.map(|it| format!("{}/{}", gateway.of(it), range.of(it).prefix_len()));
+        let networks =
+            families.iter().map(|it| format!("{}/{}", gateway.of(it), range.of(it).prefix_len())).join(" ");
         commands.extend([
             format!("ls-add {switch}"),
-            format!("lrp-add {ROUTER} {ROUTER}-{switch} {} {}", mac_of(gateway.v4), networks.join(" ")),
+            format!("lrp-add {ROUTER} {ROUTER}-{switch} {} {networks}", mac_of(gateway.v4)),
             format!("lsp-add {switch} {switch}-{ROUTER}"),
             format!(
                 "set logical_switch_port {switch}-{ROUTER} type=router addresses=router \
@@ -185,7 +192,7 @@ fn topology() -> String {
         ]);
         let inside =
             |it| format!("lr-policy-add {ROUTER} 31000 '{}.dst == {}' allow", IP.of(it), range.of(it));
-        commands.extend(Family::ALL.map(inside));
+        commands.extend(families.iter().map(inside));
     }
     commands.join(" -- ")
 }

@@ -2,16 +2,13 @@
 
 use std::net::IpAddr;
 
-use mooring_api::Family;
+use itertools::Itertools;
 
 use super::{MTU, mac_of, southbound};
 use crate::{
     Node,
     fakes::kube_ovn,
-    network::{
-        addresses::{Dual, JOIN},
-        fabric::assign,
-    },
+    network::addresses::{Dual, Families, JOIN},
 };
 
 /// A node, as OVN knows it.
@@ -22,11 +19,18 @@ pub struct Chassis {
     pub number: u8,
     /// Its InternalIPs.
     pub addresses: Dual<IpAddr>,
+    /// Those of the pod network.
+    pub families: Families,
 }
 
 impl Chassis {
     pub(crate) fn of(node: &Node) -> Self {
-        Self { name: node.name().into(), number: node.number, addresses: node.addresses() }
+        Self {
+            name: node.name().into(),
+            number: node.number,
+            addresses: node.addresses(),
+            families: node.families,
+        }
     }
 
     /// The addresses of its `ovn0`.
@@ -63,8 +67,11 @@ impl Chassis {
 
     /// The input of `ip -batch` that gives `ovn0` its addresses and the routes to the pods.
     pub fn configure_ovn0(&self) -> String {
-        let routes = Family::ALL.map(|family| kube_ovn::pod_route(family, self.addresses.of(family)));
-        format!("link set ovn0 txqueuelen 1000 up\n{}{}", assign("ovn0", self.ovn0(), JOIN), routes.concat())
+        let routes = self.families.iter().map(|it| kube_ovn::pod_route(it, self.addresses.of(it))).join("");
+        format!(
+            "link set ovn0 txqueuelen 1000 up\n{}{routes}",
+            self.families.assign("ovn0", self.ovn0(), JOIN)
+        )
     }
 }
 
@@ -98,7 +105,7 @@ impl LogicalPort {
     }
 
     /// As the columns `addresses` and `port_security` hold them.
-    pub(super) fn all_addresses(&self) -> String {
-        format!("'\"{} {} {}\"'", self.mac(), self.addresses.v4, self.addresses.v6)
+    pub(super) fn all_addresses(&self, families: Families) -> String {
+        format!("'\"{} {}\"'", self.mac(), families.pick(self.addresses).iter().join(" "))
     }
 }
