@@ -212,6 +212,18 @@ mod tests {
     }
 
     #[test]
+    fn a_free_prefix_of_a_48_is_found_in_one_step_more_than_there_are_taken_ones() {
+        let mut cut = blocks(&["2001:db8:1::/48"]);
+        cut[0].cut_into_prefixes(64).unwrap();
+        let mut steps = 0;
+        let free = next_free(&cut, Family::IPv6, None, |ip| {
+            steps += 1;
+            (steps <= 3).then_some(ip)
+        });
+        assert_eq!((free, steps), (Some("2001:db8:1:3::".parse().unwrap()), 4));
+    }
+
+    #[test]
     fn a_full_range_at_the_top_of_the_address_space_ends() {
         let blocks = blocks(&["ffff:ffff:ffff:ffff:ffff:ffff:ffff:fffe/127"]);
         assert_eq!(next_free(&blocks, Family::IPv6, Some(blocks[0].range.last()), Some), None);

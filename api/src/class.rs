@@ -67,7 +67,7 @@ pub struct IPAddressClassSpec {
 }
 
 /// With `Translated`, the node maps an address onto its workload's pod IP. With `Routed`, the guest holds it itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, Serialize, Deserialize, JsonSchema)]
 pub enum Delivery {
     #[default]
     Translated,

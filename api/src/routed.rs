@@ -35,6 +35,11 @@ impl Allocation {
         self.0
     }
 
+    /// Whether all of `other` lies in it.
+    pub fn holds(self, other: Self) -> bool {
+        self.0.contains(&other.0)
+    }
+
     pub fn prefix_length(self) -> Option<u8> {
         is_prefix(&self.0).then_some(self.0.prefix_len())
     }

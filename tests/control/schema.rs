@@ -58,6 +58,7 @@ async fn malformed_and_immutable_ledger_fields_are_refused(lab: &Lab) -> Result<
 
     for (wrong, words) in [
         (class.clone().with("spec.provisioner", "other"), "provisioner is immutable"),
+        (class.clone().with("spec.delivery", "Routed"), "delivery is immutable"),
         (class.clone().with("spec.releaseDelay", "30d"), "such as 720h"),
         (class.with("spec.allowances", json!([{ "maxAddresses": -1 }])), "greater than or equal to 0"),
         (address.clone().with("spec.address", "192.0.2.8"), "address is immutable"),

@@ -1,6 +1,7 @@
 //! What an attachment's metadata records. No schema prunes it, and it is written before anything is rendered.
 
 use itertools::Itertools;
+use mooring_api::routed::Allocation;
 use mooring_api::{
     Family,
     keys::{annotation, label},
@@ -27,7 +28,8 @@ pub(super) fn update(cx: &Context, parts: &Parts, plan: &mut Plan) -> bool {
             return true;
         }
     }
-    let shown = attachment.status.addresses.iter().filter_map(|text| text.parse().ok());
+    let shown =
+        attachment.status.addresses.iter().filter_map(|text| text.parse().ok()).map(Allocation::first);
     let had = attachment.recorded_addresses.iter().copied().chain(shown);
     let had = had.unique_by(|&ip| Family::of(ip)).collect_vec();
     if had.len() > attachment.recorded_addresses.len() {

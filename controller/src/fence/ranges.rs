@@ -24,7 +24,8 @@ pub(crate) fn publish(cx: &Context, plan: &mut Plan) {
         return;
     };
     let accepted = accepted_ranges(cx, service);
-    let reserved = with_outliers(accepted.values().flatten().copied().collect(), &cx.index.addresses);
+    let known = accepted.values().flatten().copied().chain(public_ranges::routed_outliers(cx));
+    let reserved = with_outliers(known.collect(), &cx.index.addresses);
     let is_delegated =
         |ip: &IpAddr| cx.index.services.linked(&Link::Ip(*ip)).any(|it| cx.settings.is_delegated(it));
     let delegated = outliers(&reserved, &cx.index.services).into_iter().filter(is_delegated);

@@ -94,8 +94,9 @@ impl Record for Attachment {
         let mut links = Link::obstacle_if(self.other_controller().is_some());
         links.extend(self.named_claim().map(|name| Link::Claim(meta.key.sibling(name))));
         links.extend(self.recorded_addresses.iter().copied().map(Link::Ip));
-        let may_be_primary =
-            self.spec.load_balancer.method.is_some() && self.spec.load_balancer.egress != Some(Egress::Never);
+        let may_be_primary = self.spec.load_balancer.method.is_some()
+            && self.spec.load_balancer.egress != Some(Egress::Never)
+            && self.status.delivery.is_translated();
         links.extend(may_be_primary.then(|| self.endpoint_link(meta)));
         links
     }

@@ -392,10 +392,6 @@ impl Index {
         self.classes.get(&self.address_of(ip)?.class)
     }
 
-    pub(crate) fn is_routed(&self, ip: IpAddr) -> bool {
-        self.class_of(ip).is_some_and(|class| class.delivery.is_routed())
-    }
-
     /// The IPAddresses of prefixes that begin before `ip` and hold it. Only those that exist wake the reader.
     pub(crate) fn prefixes_over(&self, ip: IpAddr) -> impl Iterator<Item = &Row<Address>> {
         let firsts = PREFIX_LENGTHS.filter_map(move |length| Some(IpNet::new(ip, length).ok()?.network()));

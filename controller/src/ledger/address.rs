@@ -10,7 +10,7 @@ use mooring_api::{
 };
 use serde_json::json;
 
-use super::{allowance, is_duplicate, misfit, naming, occupant, phase::settle, reclaim, restore::returns_to};
+use super::{allowance, misfit, naming, occupant, overlapped, phase::settle, reclaim, restore::returns_to};
 use crate::{
     decision::{Context, Lock, Plan, finalizers},
     index::{Address, Claim, Row},
@@ -32,11 +32,11 @@ pub(crate) fn reconcile(cx: &Context, address: &Row<Address>, plan: &mut Plan) {
             return set_aside(cx, address, Reason::InvalidAddress, message, plan);
         }
     };
-    if let Some(first) = cx.index.address_of(ip).filter(|_| is_duplicate(cx.index, address)) {
+    if let Some(first) = cx.index.address_of(ip).filter(|first| first.meta.key != address.meta.key) {
         let message = format!("IPAddress {} already stands for {ip}; delete this one", first.meta.key);
         return set_aside(cx, address, Reason::DuplicateAddress, message, plan);
     }
-    if let Some(other) = overlapped(cx, address) {
+    if let Some(other) = overlapped(cx.index, address) {
         let message = format!("it overlaps IPAddress {}; delete this one", other.meta.key);
         return set_aside(cx, address, Reason::DuplicateAddress, message, plan);
     }
@@ -79,13 +79,6 @@ pub(crate) fn reconcile(cx: &Context, address: &Row<Address>, plan: &mut Plan) {
         }
         _ => reclaim::reconcile(cx, address, ip, key, plan),
     }
-}
-
-/// What a new address lies in, or a new prefix holds, and that was there first.
-fn overlapped<'a>(cx: &Context<'a>, address: &Row<Address>) -> Option<&'a Row<Address>> {
-    let own = address.allocation().filter(|_| address.is_unaccepted())?;
-    let mut others = cx.index.prefixes_over(own.first()).chain(cx.index.addresses_within(own.net()));
-    others.find(|other| !other.is_unaccepted() || other.meta.seniority() < address.meta.seniority())
 }
 
 fn set_aside(cx: &Context, address: &Row<Address>, reason: Reason, message: String, plan: &mut Plan) {

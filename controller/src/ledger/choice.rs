@@ -7,7 +7,7 @@ use mooring_api::{Family, address::IPAddress, block::next_free, routed::Allocati
 use super::allowance;
 use crate::{
     decision::Context,
-    index::{Class, Key, Link, Provisioner, Row},
+    index::{Allocator, Class, Key, Link, Provisioner, Row},
     provisioners::{blocks_of, is_placeholder, pool_range, reservation},
 };
 
@@ -70,13 +70,21 @@ fn is_taken(cx: &Context, ip: IpAddr) -> bool {
         || reservation(cx, ip).is_some()
 }
 
-/// A class's prefix length and ranges can change, and leave older addresses in the way of new ones.
+/// The end of what is in the way, if an older prefix holds `wanted`, or that is a prefix with something in it.
+/// A class's prefix length and ranges can change.
 fn overlapped_until(cx: &Context, wanted: Allocation) -> Option<IpAddr> {
-    let (index, net) = (cx.index, wanted.net());
-    let wider = index.prefixes_over(wanted.first()).find_map(|address| address.allocation());
-    let holds_another = wanted.prefix_length().is_some()
-        && index.addresses.peek_ips_in(net).chain(index.nat_nodes.peek_ips_in(net)).next().is_some();
-    wider.or(holds_another.then_some(wanted)).map(|taken| taken.net().broadcast())
+    let index = cx.index;
+    if let Some(wider) = index.prefixes_over(wanted.first()).find_map(|address| address.allocation()) {
+        return Some(wider.net().broadcast());
+    }
+    let net = wanted.prefix_length().map(|_| wanted.net())?;
+    let pools = Allocator::ALL.into_iter().flat_map(|allocator| allocator.pools(cx));
+    let mut pooled = pools.flat_map(|(_, pool)| &pool.blocks).map(|block| block.range);
+    let mut used = (index.addresses.peek_ips_in(net))
+        .chain(index.nat_maps.peek_ips_in(net))
+        .chain(index.nat_nodes.peek_ips_in(net))
+        .chain(index.services.peek_ips_in(net));
+    pooled.find(|range| range.overlaps(&net.into())).map(|range| range.last()).or_else(|| used.next())
 }
 
 /// Whether a claim records the address, whose IPAddress may be yet to be restored. Anyone can write a

@@ -75,6 +75,14 @@ fn is_duplicate(index: &Index, address: &Row<Address>) -> bool {
         .ip
         .as_ref()
         .is_ok_and(|&ip| index.address_of(ip).is_some_and(|first| first.meta.key != address.meta.key))
+        || overlapped(index, address).is_some()
+}
+
+/// What a new address lies in, or a new prefix holds, and that was there first.
+fn overlapped<'a>(index: &'a Index, address: &Row<Address>) -> Option<&'a Row<Address>> {
+    let own = address.allocation().filter(|_| address.is_unaccepted())?;
+    let mut others = index.prefixes_over(own.first()).chain(index.addresses_within(own.net()));
+    others.find(|other| !other.is_unaccepted() || other.meta.seniority() < address.meta.seniority())
 }
 
 /// Why a pre-bound address does not suit its claim, whether or not its family is vacant.

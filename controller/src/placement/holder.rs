@@ -41,6 +41,9 @@ pub(super) fn check(cx: &Context, service: &Row<Service>, ip: IpAddr) -> Result<
         let is_own = cx.index.is_user(address, service);
         return if is_own { Ok(()) } else { refused("is reserved, and another Service holds its claim") };
     }
+    if cx.index.prefixes_over(ip).any(|prefix| !prefix.is_unaccepted()) {
+        return refused("lies in a routed prefix; use another address");
+    }
     if address.is_none() && !cx.settings.allows_foreign(ip) {
         return refused("is outside placement.foreignRanges; use a claim, or ask an admin to add its range");
     }

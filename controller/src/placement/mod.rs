@@ -59,7 +59,8 @@ impl<'a> Desired<'a> {
         }
         let (config, backend) = match is_delegated {
             true => {
-                let config = ServiceConfig::read(service, delivery(cx, &ips), last_entry(cx, service));
+                let config =
+                    ServiceConfig::read(service, delivery(cx, service, &ips), last_entry(cx, service));
                 // A suspension may be what makes a workload unready, and must stay with it.
                 let is_suspended = |&ip| cx.index.address_of(ip).is_some_and(|it| it.suspended.is_some());
                 let failover = if ips.iter().any(is_suspended) { Failover::Never } else { config.failover };
@@ -70,9 +71,9 @@ impl<'a> Desired<'a> {
         };
         let mut desired = Self { service, config, backend, entries: Vec::new(), refusals: Vec::new() };
         for ip in ips {
-            match desired.entry(cx, ip).map(|entry| (entry, desired.check_new(cx, ip))) {
-                Ok((entry, Ok(()))) => desired.entries.push(entry),
-                Ok((entry, Err(problem))) => {
+            match desired.entry(cx, ip).map(|entry| (desired.check_new(cx, &entry), entry)) {
+                Ok((Ok(()), entry)) => desired.entries.push(entry),
+                Ok((Err(problem), entry)) => {
                     desired.entries.extend((entry.suspended || desired.is_served(cx, ip)).then_some(entry));
                     desired.refusals.push(problem);
                 }
@@ -84,13 +85,14 @@ impl<'a> Desired<'a> {
 
     /// What refuses a new entry. One that a node serves already stays, since its traffic may well flow,
     /// and so does a suspended one, since it is what stops its workload.
-    fn check_new(&self, cx: &Context, ip: IpAddr) -> Result<(), Problem> {
+    fn check_new(&self, cx: &Context, entry: &Entry) -> Result<(), Problem> {
+        let ip = entry.address;
         if cx.index.is_surveying() && !self.is_served(cx, ip) {
             return Err(restore::survey());
         }
         let backend = self.backend.as_ref().map_err(Problem::clone)?;
-        if cx.index.is_routed(ip) {
-            return routed::check_binding(cx, &backend.workload);
+        if entry.delivery.is_routed() {
+            return routed::check(cx, entry, self.service, backend);
         }
         let is_of_family = |other: &IpAddr| Family::of(*other) == Family::of(ip);
         let Some(own) = backend.active.ips.iter().copied().find(is_of_family) else { return Ok(()) };
@@ -118,7 +120,7 @@ impl<'a> Desired<'a> {
         if backend.active.ips.is_empty() && suspended {
             return Err(suspension(cx, ip));
         }
-        let delivery = delivery(cx, &[ip]);
+        let delivery = delivery(cx, self.service, &[ip]);
         let has_family = backend.active.ips.iter().any(|&own| Family::of(own) == family);
         if !backend.active.ips.is_empty() && !has_family && delivery.is_translated() {
             let message = format!(
@@ -151,8 +153,13 @@ impl<'a> Desired<'a> {
     }
 }
 
-fn delivery(cx: &Context, ips: &[IpAddr]) -> Delivery {
-    if ips.iter().any(|&ip| cx.index.is_routed(ip)) { Delivery::Routed } else { Delivery::Translated }
+/// A routed address whose class has been torn away does not turn into a translated one.
+fn delivery(cx: &Context, service: &Row<Service>, ips: &[IpAddr]) -> Delivery {
+    let of_class = ips.iter().find_map(|&ip| Some(cx.index.class_of(ip)?.delivery));
+    let served =
+        |&ip| cx.index.nat_maps.linked(&Link::Ip(ip)).find_map(|map| map.entry_for(ip, &service.meta));
+    let as_served = || Some(ips.iter().find_map(served)?.delivery);
+    of_class.or_else(as_served).unwrap_or_default()
 }
 
 fn last_entry<'a>(cx: &Context<'a>, service: &Row<Service>) -> Option<&'a Entry> {
@@ -176,7 +183,7 @@ fn served_addresses(cx: &Context, service: &Row<Service>) -> Vec<IpAddr> {
 /// Whether a node has confirmed each of the Service's addresses under the settings that it has now.
 pub(crate) fn is_confirmed(cx: &Context, service: &Row<Service>) -> bool {
     let ips = association::addresses(cx, service);
-    let config = ServiceConfig::read(service, delivery(cx, &ips), None).digest();
+    let config = ServiceConfig::read(service, delivery(cx, service, &ips), None).digest();
     ips.into_iter().all(|ip| {
         cx.index.nat_maps.linked(&Link::Ip(ip)).any(|map| {
             let entry = map.entry_for(ip, &service.meta);

@@ -10,17 +10,31 @@ use crate::{
     index::{Allocator, Class, Parameters, Record, Row, Table},
 };
 
-/// The ranges of classes and allocators' pools, and the addresses that Services show outside them.
+/// The ranges of classes and allocators' pools, and the addresses that are routed or that Services show outside them.
 pub(crate) fn served(cx: &Context) -> Vec<IpNet> {
-    let accepted = cx.index.classes.all().filter(|class| class.was_accepted());
-    let of_classes = accepted.flat_map(|class| of_class(cx, class));
-    with_outliers(of_classes.chain(of_pools(cx)).collect(), &cx.index.services)
+    with_outliers([of_classes(cx, |_| true), of_pools(cx), routed_outliers(cx)].concat(), &cx.index.services)
 }
 
-/// Those of the routed classes.
+/// The ranges of the routed classes, and their addresses outside them.
 pub(crate) fn routed(cx: &Context) -> Vec<IpNet> {
-    let classes = cx.index.classes.all().filter(|class| class.was_accepted() && class.delivery.is_routed());
-    IpNet::aggregate(&classes.flat_map(|class| of_class(cx, class)).collect())
+    IpNet::aggregate(&[of_classes(cx, |class| class.delivery.is_routed()), routed_outliers(cx)].concat())
+}
+
+/// The routed addresses and whole prefixes that no accepted class's ranges hold, as when a class has been broken.
+pub(crate) fn routed_outliers(cx: &Context) -> Vec<IpNet> {
+    if !cx.index.classes.all().any(|class| class.delivery.is_routed()) {
+        return Vec::new();
+    }
+    let outside = outliers(&of_classes(cx, |_| true), &cx.index.addresses).into_iter();
+    let routed = outside.filter(|&ip| cx.index.class_of(ip).is_some_and(|class| class.delivery.is_routed()));
+    let addresses =
+        routed.filter_map(|ip| cx.index.address_of(ip)).filter(|address| !address.is_unaccepted());
+    addresses.filter_map(|address| Some(address.allocation()?.net())).collect()
+}
+
+fn of_classes(cx: &Context, is_wanted: impl Fn(&Class) -> bool) -> Vec<IpNet> {
+    let classes = cx.index.classes.all().filter(|class| class.was_accepted() && is_wanted(class));
+    classes.flat_map(|class| of_class(cx, class)).collect()
 }
 
 /// A class's ranges. A built-in class leaves to an allocator what that one's pools cover.

@@ -29,6 +29,10 @@ pub(crate) fn withheld(cx: &Context, address: &Address) -> Option<String> {
     }
     let class = cx.index.classes.get(&address.class).filter(|class| Provisioner::of(cx, class).is_some())?;
     let is_given = class.valid_parameters()?.blocks(cx).iter().any(|block| block.gives(ip));
+    let usual = class.allocation_at(ip);
+    if address.is_from_class && is_given && address.allocation() != Some(usual) {
+        return Some(format!("class {} gives out {usual} there; delete this IPAddress", address.class));
+    }
     (address.is_from_class && !is_given).then(|| {
         format!(
             "{ip} is outside the ranges of class {}; add it to them, or delete this IPAddress",

@@ -18,6 +18,7 @@ mod reserved;
 mod resting;
 mod restores;
 mod rollbacks;
+mod routed;
 mod rules;
 
 use std::{cell::RefCell, collections::BTreeSet};
@@ -67,6 +68,7 @@ fn every_reason_is_checked_by_a_scenario_and_documented() {
         resting::ALL,
         restores::ALL,
         rollbacks::ALL,
+        routed::ALL,
         rules::ALL,
     ];
     all.concat().into_iter().for_each(|scenario| scenario());
