@@ -73,6 +73,13 @@ async fn names(argument: &str, cluster: &Cluster) -> Result<Vec<String>> {
     let inventory = || Inventory::read(cluster, Some(cluster.namespace()));
     Ok(match argument {
         "address" => inventory().await?.holdings().iter().map(Holding::name).collect(),
+        "guest" => {
+            let inventory = inventory().await?;
+            let routed = inventory.holdings().into_iter().filter(Holding::is_routed);
+            routed
+                .map(|it| it.attachment.map_or(it.name(), |it| it.spec.application_ref.name.clone()))
+                .collect()
+        }
         "to" => {
             let services = inventory().await?.services;
             services.iter().filter_map(Endpoint::of).map(|it| it.application.name).collect()

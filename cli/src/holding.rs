@@ -11,13 +11,15 @@ use itertools::Itertools;
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use mooring_api::{
+    Reason,
     address::IPAddress,
-    attachment::{ApplicationRef, EndpointAttachment, PROGRAMMED},
+    attachment::{ApplicationRef, EGRESS_PRIMARY, EndpointAttachment, PROGRAMMED},
     claim::{ASSOCIATED, IPAddressClaim},
     condition,
     gateway::Gateway,
     keys::{annotation, label},
     range::{parse_address, parse_cidr},
+    routed::Allocation,
 };
 
 use crate::{
@@ -72,7 +74,7 @@ impl Inventory {
             Holding { claim, attachment: Some(attachment), service }
         });
         let by_address: HashMap<_, _> =
-            self.claims.iter().flat_map(|claim| bound(claim).map(move |ip| (ip, claim))).collect();
+            self.claims.iter().flat_map(|claim| bound(claim).map(move |it| (it.first(), claim))).collect();
         let by_hand = rendered.get(&None).into_iter().flatten().filter_map(|&service| {
             // Tenants may be unable to read Gateways, so a Gateway's claim is found by what its Service was given.
             let given = shown(service)
@@ -126,8 +128,8 @@ fn kept<'a, K: ResourceExt>(owned: Option<&Vec<&'a K>>, recorded: Option<&String
     owned?.iter().copied().min_by_key(|it| (it.meta().name.as_ref() != recorded, it.creation_timestamp()))
 }
 
-fn bound(claim: &IPAddressClaim) -> impl Iterator<Item = IpAddr> {
-    claim.status.iter().flat_map(|status| &status.addresses).filter_map(|it| parse_address(&it.address).ok())
+fn bound(claim: &IPAddressClaim) -> impl Iterator<Item = Allocation> {
+    claim.status.iter().flat_map(|status| &status.addresses).filter_map(|it| it.address.parse().ok())
 }
 
 /// A minted claim has a generated name, and is known by that of the attachment which it has outlived.
@@ -210,9 +212,25 @@ impl<'a> Holding<'a> {
     }
 
     /// IPv4 first.
-    pub(crate) fn addresses(&self) -> Vec<IpAddr> {
+    pub(crate) fn addresses(&self) -> Vec<Allocation> {
         let bound = self.claim.into_iter().flat_map(bound);
-        bound.chain(self.service.into_iter().flat_map(shown)).sorted().dedup().collect()
+        // A Service shows a prefix by its first address.
+        let shown = self.service.into_iter().flat_map(shown).map(Allocation::from);
+        bound.chain(shown).unique_by(|it| it.first()).sorted().collect()
+    }
+
+    /// Its address or prefix that holds `part`.
+    pub(crate) fn around(&self, part: Allocation) -> Option<Allocation> {
+        self.addresses().into_iter().find(|it| it.holds(part))
+    }
+
+    /// Whether it is in use, and its guest holds the addresses itself.
+    pub(crate) fn is_routed(&self) -> bool {
+        let status = self.attachment.and_then(|attachment| attachment.status.as_ref());
+        let egress =
+            self.service.and_then(|it| condition::find(progress::service_conditions(it), EGRESS_PRIMARY));
+        status.is_some_and(|status| status.delivery.is_routed())
+            || egress.is_some_and(|said| said.reason.parse() == Ok(Reason::Routed))
     }
 
     /// Why the claim says that nothing uses it.
@@ -266,7 +284,8 @@ pub(crate) enum Part {
 /// How a person names an address.
 #[derive(Clone, Debug, PartialEq, derive_more::Display)]
 pub(crate) enum Selector {
-    Address(IpAddr),
+    /// A prefix is also named by any part of it.
+    Address(Allocation),
     #[display("{}{_1}", _0.as_ref().map(|part| format!("{part}/")).unwrap_or_default())]
     Name(Option<Part>, String),
 }
@@ -274,10 +293,12 @@ pub(crate) enum Selector {
 impl Selector {
     pub(crate) fn matches(&self, holding: &Holding) -> bool {
         let (wanted, name) = match self {
-            Self::Address(address) => return holding.addresses().contains(address),
+            Self::Address(address) => return holding.around(*address).is_some(),
             Self::Name(wanted, name) => (wanted, name),
         };
-        if wanted.is_none() && holding.addresses().into_iter().any(|it| IPAddress::name_for(it) == *name) {
+        if wanted.is_none()
+            && holding.addresses().into_iter().any(|it| IPAddress::name_for(it.first()) == *name)
+        {
             return true;
         }
         let parts = [
@@ -299,11 +320,11 @@ impl FromStr for Selector {
     fn from_str(text: &str) -> Result<Self, String> {
         // Routing tables and firewalls write one address so.
         if let Some(host) = parse_cidr(text).ok().filter(|net| net.prefix_len() == net.max_prefix_len()) {
-            return Ok(Self::Address(host.addr().to_canonical()));
+            return Ok(Self::Address(host.addr().to_canonical().into()));
         }
         let is_numeric = text.contains('.') && text.trim().chars().all(|it| it.is_ascii_digit() || it == '.');
         if is_numeric || text.contains(':') {
-            return parse_address(text).map(Self::Address).map_err(|error| error.to_string());
+            return text.parse().map(Self::Address).map_err(|error| error.to_string());
         }
         let Some((part, name)) = text.split_once('/') else {
             return Ok(Self::Name(None, cluster::name(text)?));
@@ -325,6 +346,7 @@ mod tests {
             (" 2001:0DB8:0::7\r\n", "2001:db8::7"),
             ("::ffff:192.0.2.7", "192.0.2.7"),
             ("192.0.2.7/32", "192.0.2.7"),
+            ("2001:DB8:7:0::/64", "2001:db8:7::/64"),
             (" Web ", "web"),
             ("IPAddressClaim/Web", "claim/web"),
             ("svc/web.2", "service/web.2"),

@@ -23,7 +23,7 @@ use crate::{
 };
 
 const AFTER_HELP: &str = "\
-ADDRESS is an IP address, or the name of its claim, attachment, Service or Gateway.
+ADDRESS is an IP address or prefix, or the name of its claim, attachment, Service or Gateway.
 top, preflight, adopt and restore cover every namespace unless --namespace names one.
 
 Exit status: 0 done or healthy, 1 failed, 2 wrong usage, 3 written but not ready in time,
@@ -76,6 +76,11 @@ enum Command {
     /// Make a VM's own connections leave from this address
     #[command(after_help = "Examples:\n  kubectl mooring primary mail")]
     Primary(tenant::Primary),
+    /// Print netplan and cloud-init for a VM's routed addresses
+    #[command(
+        after_help = "Examples:\n  kubectl mooring guest-config web\n  kubectl mooring guest-config vm/web --interface eth0 --only netplan"
+    )]
+    GuestConfig(tenant::GuestConfig),
     /// Take an address off its application, and keep it
     #[command(
         after_help = "Examples:\n  kubectl mooring detach www\n  kubectl mooring detach 203.0.113.7 --release"
@@ -140,6 +145,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Close(command) => return command.run(tenant::Change::Close, cluster, output).await,
         Command::Move(command) => return command.run(cluster, output).await,
         Command::Primary(command) => return command.run(cluster, output).await,
+        Command::GuestConfig(command) => return command.run(cluster, output).await,
         Command::Detach(command) => return command.run(cluster, output).await,
         Command::Release(command) => return command.run(cluster, output).await,
         Command::Explain(command) => command.run(cluster, output).await,

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::Service;
 use mooring_api::{
     Reason,
-    attachment::{EndpointAttachment, PROGRAMMED, PROVISIONED, RESOLVED},
+    attachment::{EndpointAttachment, GUEST_CONFIGURED, PROGRAMMED, PROVISIONED, RESOLVED},
     claim::{BOUND, CLASS_RESOLVED, IPAddressClaim},
     condition::{self, Condition},
 };
@@ -39,7 +39,7 @@ impl Obstacle {
     /// Whether a Service with this obstacle gets no traffic, even if a NATMap lists its address.
     pub(crate) fn stops_traffic(&self) -> bool {
         use Reason::*;
-        self.is(&[FilterLost, InvalidFilter, LimitExceeded, UnsupportedNetwork])
+        self.is(&[FilterLost, InvalidFilter, LimitExceeded, UnsupportedBinding, UnsupportedNetwork])
     }
 
     /// Whether it lasts until someone changes something.
@@ -49,6 +49,7 @@ impl Obstacle {
             AllowanceExhausted,
             ApplicationIncarnationChanged,
             ApplicationNotFound,
+            AssociationRejected,
             BackendLacksFamily,
             ClassNotFound,
             DatapathContractUnavailable,
@@ -71,6 +72,7 @@ impl Obstacle {
             RenderFailed,
             SchemaTooNarrow,
             Suspended,
+            UnsupportedBinding,
             UnsupportedNetwork,
             WaitingForTakeover,
         ])
@@ -123,6 +125,12 @@ pub(crate) fn is_programmed(service: &Service) -> bool {
 pub(crate) fn of_service(service: &Service) -> Option<Obstacle> {
     condition::find(service_conditions(service), PROGRAMMED)?;
     first_failing(service_conditions(service), &[PROGRAMMED], None)
+}
+
+/// What the Service says of a guest that has yet to use a routed address. Nothing waits for that.
+pub(crate) fn of_guest(service: &Service) -> Option<Obstacle> {
+    condition::find(service_conditions(service), GUEST_CONFIGURED)?;
+    first_failing(service_conditions(service), &[GUEST_CONFIGURED], None)
 }
 
 #[derive(Debug, thiserror::Error)]

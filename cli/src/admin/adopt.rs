@@ -16,7 +16,6 @@ use mooring_api::{
     class::IPAddressClass,
     gateway::Gateway,
     keys::{BUILT_IN_PROVISIONER, LOAD_BALANCER_CLASS, annotation, label},
-    range::parse_address,
 };
 use serde_json::json;
 
@@ -114,7 +113,7 @@ impl Adopt {
 
 impl<'a> Ledger<'a> {
     fn new(classes: &'a [Class], addresses: &'a [IPAddress], inventory: &'a Inventory) -> Self {
-        let by_ip = addresses.iter().filter_map(|it| Some((parse_address(&it.spec.address).ok()?, it)));
+        let by_ip = addresses.iter().filter_map(|it| Some((it.allocation()?.first(), it)));
         Self {
             classes,
             addresses: by_ip.collect(),
@@ -234,6 +233,12 @@ impl<'a> Ledger<'a> {
         if let Some(obstacle) = class.obstacle() {
             let message = format!("class {name} is not accepted: {}", obstacle.message);
             return Err(Finding::broken(&subject, Reason::ClassNotAccepted, &message));
+        }
+        if class.object.spec.delivery.is_routed() {
+            let message = format!(
+                "class {name} is routed, and would stop translating {list}; give the range to a translated class"
+            );
+            return Err(Finding::broken(&subject, Reason::AssociationRejected, &message));
         }
         let served = class.object.status.as_ref().map_or("", |status| &status.load_balancer_class);
         let own =

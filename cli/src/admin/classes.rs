@@ -10,10 +10,9 @@ use mooring_api::{
     address::{AddressPhase, IPAddress},
     block::Block,
     claim::{ClaimPhase, IPAddressClaim},
-    class::{ACCEPTED, IPAddressClass},
+    class::{ACCEPTED, Delivery, IPAddressClass},
     keys::{BUILT_IN_PROVISIONER, CILIUM_PROVISIONER, METALLB_PROVISIONER, annotation},
     pool::{CiliumLoadBalancerIPPool, IPAddressPool, Pool},
-    range::parse_address,
 };
 use serde::Serialize;
 use serde_json::Value;
@@ -53,6 +52,10 @@ impl Class {
         let mode = parameters.get("announce").and_then(Value::as_str).unwrap_or("L2");
         if provisioner == BUILT_IN_PROVISIONER && mode.trim().eq_ignore_ascii_case("L2") {
             blocks.iter_mut().for_each(Block::keep_back_router_anycast);
+        }
+        let length = parameters.get("ipv6PrefixLength").and_then(Value::as_u64);
+        if let Some(length) = length.and_then(|length| u8::try_from(length).ok()) {
+            blocks.retain_mut(|block| block.cut_into_prefixes(length).is_ok());
         }
         Self { object, blocks }
     }
@@ -102,6 +105,8 @@ async fn read_pools<K: Kind + Into<Pool>>(
 pub(super) struct Usage {
     pub(super) class: String,
     is_default: bool,
+    #[serde(skip_serializing_if = "Delivery::is_translated")]
+    delivery: Delivery,
     pub(super) family: Family,
     ranges: Vec<String>,
     /// Absent when the ranges are unknown. Stops at the largest 64-bit number.
@@ -119,8 +124,7 @@ pub(super) struct Usage {
 pub(super) fn usage(class: &Class, addresses: &[IPAddress], claims: &[IPAddressClaim]) -> Vec<Usage> {
     let name = class.object.name_any();
     let own = addresses.iter().filter(|address| address.spec.class_name == name);
-    let own =
-        own.filter_map(|address| Some((parse_address(&address.spec.address).ok()?, address))).collect_vec();
+    let own = own.filter_map(|address| Some((address.allocation()?.first(), address))).collect_vec();
     let pending = claims.iter().filter(|claim| {
         claim.status.as_ref().is_some_and(|it| it.class_name == name && it.phase == Some(ClaimPhase::Pending))
     });
@@ -139,6 +143,7 @@ pub(super) fn usage(class: &Class, addresses: &[IPAddress], claims: &[IPAddressC
         Usage {
             class: name.clone(),
             is_default: class.is_default(),
+            delivery: class.object.spec.delivery,
             family,
             ranges: blocks.iter().map(|block| block.range.to_string()).collect(),
             size,
@@ -167,6 +172,7 @@ pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
         Some(number) if number > u32::MAX.into() => "plenty".into(),
         number => number.map(|number| number.to_string()).unwrap_or_default(),
     };
+    let has_routed = rows.iter().any(|row| row.delivery.is_routed());
     output.show(&rows, || {
         if rows.is_empty() {
             output::note("No classes found.");
@@ -178,6 +184,7 @@ pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
                 ("CLASS", true, &|row| {
                     format!("{}{}", row.class, if row.is_default { " (default)" } else { "" })
                 }),
+                ("DELIVERY", has_routed || output.is_wide(), &|row| row.delivery.to_string()),
                 ("FAMILY", true, &|row| row.family.to_string()),
                 ("SIZE", true, &|row| number(row.size)),
                 ("ATTACHED", true, &|row| row.attached.to_string()),

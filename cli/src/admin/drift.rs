@@ -56,8 +56,9 @@ impl Desired<'_> {
     pub(super) fn translation(&self, subject: &str, actual: Option<&Mapping>) -> Option<Finding> {
         let Entry { address, egress, suspended, .. } = self.entry;
         let backend = self.backend()?;
+        let verb = if self.entry.delivery.is_routed() { "route" } else { "translate" };
         let Some(actual) = actual else {
-            let message = format!("{} does not translate {address}", self.node());
+            let message = format!("{} does not {verb} {}", self.node(), self.entry.allocation());
             return Some(self.differs(subject, "NotProgrammed", &message));
         };
         let filter = self.entry.filter.normalised(Family::of(*address));
@@ -67,7 +68,10 @@ impl Desired<'_> {
         let is_stopped = self.map.spec.addresses.iter().any(|entry| entry.suspended);
         let is = |holds: bool| if holds { "is" } else { "is not" };
         let difference = if actual.backend != backend {
-            format!("leads to {}, not to {backend}", actual.backend)
+            let describe = |to: IpAddr| if to == *address { "its guest".into() } else { to.to_string() };
+            format!("leads to {}, not to {}", describe(actual.backend), describe(backend))
+        } else if actual.allocation() != self.entry.allocation() {
+            format!("stands for {}, not for {}", actual.allocation(), self.entry.allocation())
         } else if actual.suspended != *suspended {
             format!("{} suspended", is(actual.suspended))
         } else if *suspended {
@@ -87,7 +91,7 @@ impl Desired<'_> {
 
     pub(super) fn route(&self, subject: &str, actual: &Mapping) -> Option<Finding> {
         let message =
-            format!("{} has no host route that takes {} to the backend", self.node(), actual.address);
+            format!("{} has no host route that takes {} to the backend", self.node(), actual.allocation());
         actual.routed_to.is_none().then(|| self.differs(subject, "HostRouteMissing", &message))
     }
 
@@ -107,7 +111,7 @@ impl Desired<'_> {
 pub(super) fn of_node(node: &str, maps: &[&NATMap], kernel: &[Mapping]) -> Vec<Finding> {
     let by_address: HashMap<_, _> = kernel.iter().map(|actual| (actual.address, actual)).collect();
     let lacking = desired(maps.iter().copied()).filter_map(|desired| {
-        let subject = desired.entry.address.to_string();
+        let subject = desired.entry.allocation().to_string();
         let actual = by_address.get(&desired.entry.address).copied();
         (desired.refusal(&subject))
             .or_else(|| desired.translation(&subject, actual))
@@ -115,8 +119,9 @@ pub(super) fn of_node(node: &str, maps: &[&NATMap], kernel: &[Mapping]) -> Vec<F
             .or_else(|| desired.announcement(&subject, actual?))
     });
     let listed: HashSet<_> = desired(maps.iter().copied()).map(|desired| desired.entry.address).collect();
-    let surplus = kernel.iter().map(|it| it.address).filter(|it| !listed.contains(it)).map(|address| {
-        let message = format!("{node} still translates {address}, which no NATMap asks for");
+    let surplus = kernel.iter().filter(|it| !listed.contains(&it.address)).map(|actual| {
+        let address = actual.allocation();
+        let message = format!("{node} still serves {address}, which no NATMap asks for");
         Finding::broken(&address.to_string(), "Leftover", &message).with_fix(repair(node))
     });
     lacking.chain(surplus).collect()
@@ -137,7 +142,7 @@ pub(super) fn problems<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::admin::fixtures::{ip, mapping, nat_map};
+    use crate::admin::fixtures::{ip, mapping, nat_map, routed_map, routed_mapping};
 
     #[test]
     fn each_way_of_differing_is_named() {
@@ -161,6 +166,22 @@ mod tests {
             (Mapping { announced_on: Vec::new(), ..mapping() }, "NotAnnounced"),
         ] {
             assert_eq!(reasons(&[actual]), [reason]);
+        }
+    }
+
+    #[test]
+    fn a_routed_prefix_must_be_routed_and_whole() {
+        let map = routed_map();
+        let messages = |actual| -> Vec<_> {
+            of_node("node-1", &[&map], &[actual]).into_iter().map(|finding| finding.message).collect()
+        };
+        assert_eq!(messages(routed_mapping()), [""; 0]);
+        for (actual, words) in [
+            (Mapping { prefix_length: None, ..routed_mapping() }, "not for 2001:db8:7::/64"),
+            (Mapping { backend: ip("fd00::2"), ..routed_mapping() }, "leads to fd00::2, not to its guest"),
+            (mapping(), "does not route 2001:db8:7::/64"),
+        ] {
+            assert!(messages(actual)[0].contains(words), "{words}");
         }
     }
 }

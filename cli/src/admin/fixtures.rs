@@ -62,3 +62,29 @@ pub(super) fn mapping() -> Mapping {
     }))
     .unwrap()
 }
+
+/// The same workload, with a routed prefix in place of its address.
+pub(super) fn routed_map() -> NATMap {
+    let mut map = nat_map();
+    let entry = json!({
+        "address": "2001:db8:7::", "prefixLength": 64, "delivery": "Routed", "announce": "Route",
+        "service": { "name": "web", "uid": "service" }, "digest": "d", "filter": routed_mapping().filter,
+    });
+    map.spec.addresses = vec![from_value(entry).unwrap()];
+    map
+}
+
+pub(super) fn routed_mapping() -> Mapping {
+    let address = ip("2001:db8:7::");
+    let filter = from_value(json!({ "ports": [{ "port": 80 }] })).unwrap();
+    let announced_on = Vec::new();
+    Mapping {
+        address,
+        prefix_length: Some(64),
+        backend: address,
+        egress: false,
+        filter,
+        announced_on,
+        ..mapping()
+    }
+}

@@ -1,7 +1,5 @@
 //! `flows`: the connections that cross an address or a node.
 
-use std::net::IpAddr;
-
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use itertools::Itertools;
@@ -10,6 +8,7 @@ use mooring_api::{
     filter::Protocol,
     inspect::{Flow, Opener},
     nat::{NATMap, NATNode},
+    routed::Allocation,
 };
 use serde::Serialize;
 
@@ -50,15 +49,15 @@ impl Flows {
         if let Some(selector) = &self.address {
             let addresses = addresses(cluster, selector).await?;
             let maps = cluster.list::<NATMap>().await?;
-            let serving =
-                drift::desired(&maps).filter(|it| addresses.contains(&it.entry.address)).collect_vec();
+            let is_asked = |served: Allocation| addresses.iter().any(|&asked| served.holds(asked));
+            let serving = drift::desired(&maps).filter(|it| is_asked(it.entry.allocation())).collect_vec();
             nodes.retain(|node| serving.iter().any(|it| it.node() == node.name_any()));
             ensure!(
                 !nodes.is_empty(),
                 "{selector} is not served on {}; `kubectl mooring explain {selector}` says why",
                 self.node.as_deref().unwrap_or("any node")
             );
-            path += &format!("&addresses={}", addresses.iter().join(","));
+            path += &format!("&addresses={}", serving.iter().map(|it| it.entry.address).unique().join(","));
         }
 
         let mut rows = Vec::new();
@@ -78,7 +77,7 @@ impl Flows {
     }
 }
 
-async fn addresses(cluster: &Cluster, selector: &Selector) -> Result<Vec<IpAddr>> {
+async fn addresses(cluster: &Cluster, selector: &Selector) -> Result<Vec<Allocation>> {
     if let Selector::Address(address) = selector {
         return Ok(vec![*address]);
     }

@@ -84,9 +84,9 @@ fn print_kernel(actual: &[Mapping], maps: &[NATMap], wide: bool) -> Result<()> {
     output::table(
         actual,
         &[
-            ("ADDRESS", true, &|it| it.address.to_string()),
+            ("ADDRESS", true, &|it| it.allocation().to_string()),
             ("WORKLOAD", true, &|it| spec(it).map(|spec| workload_path(&spec.workload)).unwrap_or_default()),
-            ("BACKEND", true, &|it| it.backend.to_string()),
+            ("BACKEND", true, &|it| it.describe_backend()),
             ("EGRESS", true, &|it| it.describe_egress()),
             ("ADMITS", true, &|it| {
                 if it.suspended { "suspended".into() } else { it.filter.describe_ports() }

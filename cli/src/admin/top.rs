@@ -11,6 +11,7 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use kube::ResourceExt;
+use mooring_api::routed::Allocation;
 use mooring_api::{
     inspect::{Counters, NodeMap},
     nat::{NATMap, NATNode, Workload},
@@ -70,7 +71,7 @@ impl Rates {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Row<'a> {
-    address: IpAddr,
+    address: Allocation,
     workload: &'a Workload,
     node: &'a str,
     per_second: Rates,
@@ -90,9 +91,9 @@ impl Top {
         for (node, reply) in nodes.iter().zip(measured.try_collect::<Vec<_>>().await?) {
             let mut rates = reply.map_err(|failure| failures.push(failure)).unwrap_or_default();
             rows.extend(drift::desired(by_node[&node.name_any()].iter().copied()).filter_map(|desired| {
-                let address = desired.entry.address;
+                let address = desired.entry.allocation();
                 let spec = &desired.map.spec;
-                let per_second = rates.remove(&address)?;
+                let per_second = rates.remove(&address.first())?;
                 Some(Row { address, workload: &spec.workload, node: &spec.node_name, per_second })
             }));
         }

@@ -39,6 +39,7 @@ pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
         Row { class, held, allowance: allowance.spec }
     };
     let rows = allowances.into_iter().map(row).collect_vec();
+    let has_routed = rows.iter().any(|row| row.allowance.delivery.is_routed());
     output.show(&rows, || {
         if rows.is_empty() {
             output::note(&format!("Namespace {namespace} may use no class; ask an admin for an allowance."));
@@ -50,6 +51,7 @@ pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
                 ("CLASS", true, &|row| {
                     format!("{}{}", row.class, if row.allowance.is_default { " (default)" } else { "" })
                 }),
+                ("DELIVERY", has_routed || output.is_wide(), &|row| row.allowance.delivery.to_string()),
                 ("ALLOWED", true, &|row| {
                     row.allowance.max_addresses.map_or("any number".into(), |most| most.to_string())
                 }),

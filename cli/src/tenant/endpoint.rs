@@ -50,6 +50,12 @@ impl FromStr for Application {
 }
 
 impl Application {
+    pub(super) fn means(&self, application: &ApplicationRef) -> bool {
+        let is_of_kind = self.kind.as_ref().is_none_or(|kind| kind.eq_ignore_ascii_case(&application.kind));
+        (is_of_kind && application.name == self.name)
+            || self.plain_kinds().iter().any(|kind| kind.named(&self.name) == *application)
+    }
+
     /// The kinds outside Cozystack that it may be of.
     fn plain_kinds(&self) -> &'static [PlainKind] {
         match self.kind.as_ref().map(|kind| kind.to_lowercase()).as_deref() {

@@ -1,6 +1,6 @@
 //! `list`: one line for each use of an address.
 
-use std::{net::IpAddr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -9,6 +9,7 @@ use mooring_api::{
     attachment::{EGRESS_PRIMARY, LoadBalancer},
     claim::IPAddressClaim,
     condition, egress,
+    routed::Allocation,
 };
 use serde::Serialize;
 
@@ -87,7 +88,7 @@ fn changes(before: &[Row], now: &[Row]) -> Vec<Row> {
 struct Row {
     namespace: String,
     name: String,
-    addresses: Vec<IpAddr>,
+    addresses: Vec<Allocation>,
     claim: Option<String>,
     class: Option<String>,
     attached_to: Option<String>,
@@ -112,7 +113,9 @@ impl Row {
         let attached_to = attached_to.or(service.map(|service| format!("Service/{}", service.name_any())));
         let (status, message) = match holding.obstacle().or_else(|| unserved(&holding)) {
             Some(Obstacle { reason, message }) => (reason, Some(message)),
-            None if attached_to.is_some() => ("Attached".into(), None),
+            None if attached_to.is_some() => {
+                ("Attached".into(), service.and_then(progress::of_guest).map(|it| it.message))
+            }
             None => ("Reserved".into(), None),
         };
         let said = |text: Option<&String>| text.filter(|text| !text.is_empty()).cloned();

@@ -4,7 +4,9 @@ mod attach;
 mod classes;
 mod detach;
 mod endpoint;
+mod guest_config;
 mod list;
+mod netplan;
 mod ports;
 mod primary;
 mod reserve;
@@ -19,6 +21,7 @@ pub(crate) use attach::Attach;
 pub(crate) use classes::classes;
 pub(crate) use detach::{Detach, Move};
 pub(crate) use endpoint::{Endpoint, title};
+pub(crate) use guest_config::GuestConfig;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
@@ -33,7 +36,7 @@ use crate::{
     change::{self, Step},
     cluster::Cluster,
     holding::{Holding, Inventory, Part, Selector},
-    output::Output,
+    output::{self, Output},
     progress::{self, Gone, Obstacle},
 };
 
@@ -79,6 +82,9 @@ async fn on_refusal(cluster: &Cluster, error: anyhow::Error, steps: &[Step], lef
 async fn report(cluster: &Cluster, part: Part, name: &str, output: Output) -> Result<()> {
     let inventory = inventory(cluster).await?;
     let selector = Selector::Name(Some(part), name.into());
-    let holdings = inventory.holdings().into_iter().filter(|holding| selector.matches(holding));
+    let holdings = inventory.holdings().into_iter().filter(|holding| selector.matches(holding)).collect_vec();
+    for said in holdings.iter().filter_map(|holding| progress::of_guest(holding.service?)) {
+        output::note(&format!("Note: {}.", said.message));
+    }
     list::print(holdings, output)
 }

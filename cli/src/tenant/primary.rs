@@ -34,6 +34,10 @@ impl Primary {
             chosen.spec.load_balancer.method.is_some(),
             "{address} is load-balanced, so nothing leaves from it; attach it with --port or --whole-ip"
         );
+        ensure!(
+            !holding.is_routed(),
+            "{address} is routed, so its guest chooses what leaves from it; see `kubectl mooring guest-config {address}`"
+        );
         // A demoted address stays the primary until another asks, so no third one comes between.
         let others = other_primaries(&inventory, &holding);
         let demotions = others.iter().map(|other| set_egress(other, Egress::Auto));
@@ -66,7 +70,7 @@ fn set_egress(attachment: &EndpointAttachment, egress: Egress) -> Step {
 pub(super) fn other_primaries<'a>(inventory: &'a Inventory, chosen: &Holding) -> Vec<&'a EndpointAttachment> {
     let families =
         |holding: &Holding| holding.claim.map(|claim| claim.spec.family).unwrap_or_default().families();
-    let holdings = inventory.holdings().into_iter();
+    let holdings = inventory.holdings().into_iter().filter(|other| !other.is_routed());
     let alike =
         holdings.filter(|other| families(other).iter().any(|family| families(chosen).contains(family)));
     let is_other_primary = |other: &&EndpointAttachment| {

@@ -161,3 +161,76 @@ fn a_new_primary_demotes_only_those_of_its_family() {
     let chosen = inventory.find(&"b".parse().unwrap(), "t").unwrap();
     assert_eq!(other_primaries(&inventory, &chosen), [&inventory.attachments[0]]);
 }
+
+impl Inventory {
+    /// An attachment of the VM `web` whose claim is bound. Each is younger than the last.
+    fn with_bound(self, name: &str, delivery: &str, egress: &str, addresses: &[&str]) -> Self {
+        let mut all = self.with_attachment(name, "Dual", json!({ "method": "WholeIP", "egress": egress }));
+        let created = json!(format!("2026-01-01T00:00:{:02}Z", all.attachments.len()));
+        let attachment = all.attachments.last_mut().unwrap();
+        attachment.metadata.creation_timestamp = from_value(created).unwrap();
+        attachment.status = from_value(json!({ "delivery": delivery })).unwrap();
+        let addresses: Vec<_> = addresses.iter().map(|it| json!({ "name": "ip", "address": it })).collect();
+        all.claims.last_mut().unwrap().status = from_value(json!({ "addresses": addresses })).unwrap();
+        all
+    }
+}
+
+/// The netplan settings of the guest's interface.
+fn guest_config(inventory: &Inventory, name: &str) -> Result<Value, String> {
+    let Command::GuestConfig(config) = command(&format!("guest-config {name}")) else { unreachable!() };
+    let guest = config.find(inventory, "t").map_err(|error| error.to_string())?;
+    let read = |text: &str| serde_saphyr::from_str::<Value>(text).unwrap();
+    let mut netplan = read(&guest.netplan());
+    assert_eq!(read(read(&guest.cloud_init())["write_files"][0]["content"].as_str().unwrap()), netplan);
+    Ok(netplan["network"]["ethernets"]["enp1s0"].take())
+}
+
+#[test]
+fn a_guest_is_configured_with_all_its_routed_addresses_by_any_of_its_names() {
+    let inventory = Inventory::default()
+        .with_bound("nat", "Translated", "Auto", &["203.0.113.1"])
+        .with_bound("old", "Routed", "Auto", &["192.0.2.9", "2001:db8:7::/64"])
+        .with_bound("new", "Routed", "Auto", &["192.0.2.1", "2001:db8::5"]);
+    for name in ["web", "vm/web", "nat", "attachment/new", "192.0.2.1", "2001:db8:7::/64", "2001:db8:7::99"] {
+        let settings = guest_config(&inventory, name).unwrap();
+        assert_eq!(
+            settings["addresses"],
+            json!(["192.0.2.1/32", "192.0.2.9/32", "2001:db8::5/128"]),
+            "{name}"
+        );
+        assert_eq!((&settings["dhcp4"], &settings["routes"][0]["from"]), (&json!(true), &json!("192.0.2.9")));
+        assert_eq!(settings["routes"].as_array().unwrap().last().unwrap()["via"], "fe80::1");
+    }
+    for (name, words) in
+        [("pod/web", "has no address"), ("2001:db8:8::1", "has no address"), ("2001:db8::1/64", "host bits")]
+    {
+        assert!(guest_config(&inventory, name).unwrap_err().contains(words), "{name}");
+    }
+}
+
+#[test]
+fn a_guests_own_flows_leave_as_its_attachments_egress_says() {
+    for (translated, older, newer, source) in [
+        ("Auto", "Auto", "Primary", json!("192.0.2.2")),
+        ("Auto", "Never", "Auto", json!("192.0.2.2")),
+        ("Auto", "Never", "Never", Value::Null),
+        ("Primary", "Auto", "Auto", Value::Null),
+    ] {
+        let inventory = Inventory::default()
+            .with_bound("nat", "Translated", translated, &["203.0.113.1"])
+            .with_bound("old", "Routed", older, &["192.0.2.1"])
+            .with_bound("new", "Routed", newer, &["192.0.2.2"]);
+        assert_eq!(guest_config(&inventory, "web").unwrap()["routes"][0]["from"], source);
+    }
+}
+
+#[test]
+fn a_prefix_needs_no_address_and_a_translated_address_no_configuration() {
+    let only = |delivery, address| Inventory::default().with_bound("x", delivery, "Auto", &[address]);
+    let settings = guest_config(&only("Routed", "2001:db8:7::/56"), "web");
+    assert_eq!(settings, Ok(json!({ "dhcp4": true, "accept-ra": true })));
+    assert!(
+        guest_config(&only("Translated", "203.0.113.1"), "web").unwrap_err().contains("no routed address")
+    );
+}

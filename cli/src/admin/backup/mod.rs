@@ -15,6 +15,7 @@ use mooring_api::{
     class::IPAddressClass,
     keys::annotation,
     record,
+    routed::Allocation,
 };
 pub(crate) use restore::Restore;
 use serde_json::json;
@@ -63,7 +64,7 @@ fn is_settled(address: &DynamicObject) -> bool {
 /// Writes the annotations that the controller may not have written yet, as a restore loses the status.
 fn record_identity(object: &mut DynamicObject) {
     let shown = object.data["status"]["addressList"].as_str().unwrap_or_default().split(',');
-    let shown: Vec<_> = shown.filter_map(|ip| ip.parse().ok()).collect();
+    let shown: Vec<_> = shown.filter_map(|ip| ip.parse().ok()).map(Allocation::first).collect();
     let addresses = record::write(path(object), &shown).filter(|_| record::read(&object.metadata).is_empty());
     let marks = [(annotation::ADDRESSES, addresses), (annotation::UID, object.uid())];
     object.annotations_mut().extend(marks.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));

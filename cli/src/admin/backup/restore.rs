@@ -15,8 +15,8 @@ use mooring_api::{
     address::{AddressPhase, IPAddress},
     claim::IPAddressClaim,
     keys::{annotation, label},
-    range::parse_address,
     record,
+    routed::Allocation,
 };
 use serde_json::json;
 
@@ -85,7 +85,7 @@ impl Restore {
                 let entries = claim.status.iter().flat_map(|status| &status.addresses);
                 entries.filter_map(|entry| Some((entry.address.parse().ok()?, claim.namespace()?)))
             });
-            let shown: HashSet<(IpAddr, String)> = shown.collect();
+            let shown: HashSet<(Allocation, String)> = shown.collect();
             let missing = held.iter().find(|it| !shown.contains(it));
             Ok(missing
                 .map(|(ip, namespace)| Obstacle::pending(format!("no claim of {namespace} has {ip} yet"))))
@@ -106,15 +106,26 @@ impl Restore {
     }
 }
 
+/// Of sorted addresses and prefixes, a neighbour of `own` that holds it or lies in it.
+fn overlapping(in_order: &[Allocation], own: Allocation) -> Option<Allocation> {
+    let (before, after) = in_order.split_at(in_order.partition_point(|other| *other < own));
+    before
+        .last()
+        .into_iter()
+        .chain(after.first())
+        .copied()
+        .find(|&other| other.holds(own) || own.holds(other))
+}
+
 impl Ledger {
     /// Each address that names a claim which records it, with that claim's namespace.
-    fn held(&self) -> Vec<(IpAddr, String)> {
+    fn held(&self) -> Vec<(Allocation, String)> {
         let claims: HashMap<_, _> = self.claims.iter().map(|claim| (path(claim), claim)).collect();
         let held = |address: &IPAddress| {
-            let ip = parse_address(&address.spec.address).ok()?;
+            let held = address.allocation()?;
             let holder = address.spec.claim_ref.as_ref()?;
             let claim = claims.get(&format!("{}/{}", holder.namespace, holder.name))?;
-            record::read(&claim.metadata).contains(&ip).then(|| (ip, holder.namespace.clone()))
+            record::read(&claim.metadata).contains(&held.first()).then(|| (held, holder.namespace.clone()))
         };
         self.addresses.iter().filter_map(held).collect()
     }
@@ -184,10 +195,11 @@ impl Comparison {
     }
 
     fn add_addresses(&mut self, backup: &Ledger, cluster: &Ledger) {
-        let ip_of = |address: &IPAddress| parse_address(&address.spec.address).ok();
+        let ip_of = |address: &IPAddress| address.allocation().map(Allocation::first);
         let by_ip: HashMap<IpAddr, _> =
             cluster.addresses.iter().filter_map(|it| Some((ip_of(it)?, it))).collect();
         let by_name = by_title(&cluster.addresses);
+        let in_order = cluster.addresses.iter().filter_map(IPAddress::allocation).sorted().collect_vec();
         let recorded = backup
             .claims
             .iter()
@@ -197,10 +209,13 @@ impl Comparison {
             let name = title(saved);
             let ip = ip_of(saved);
             let Some(&present) = by_name.get(&name).or_else(|| by_ip.get(&ip?)) else {
-                self.steps.push(Step::new(Action::Create, saved));
+                match saved.allocation().and_then(|own| overlapping(&in_order, own)) {
+                    Some(other) => self.conflicts.push(format!("{name} overlaps {other} here")),
+                    None => self.steps.push(Step::new(Action::Create, saved)),
+                }
                 continue;
             };
-            if ip_of(present) != ip {
+            if present.allocation() != saved.allocation() {
                 self.conflicts.push(format!("{name} stands for {} here", present.spec.address));
                 continue;
             }

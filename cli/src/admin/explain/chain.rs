@@ -8,7 +8,8 @@ use kube::ResourceExt;
 use mooring_api::{
     Family, Reason,
     address::{ClaimRef, IPAddress},
-    attachment::{EGRESS_PRIMARY, PROGRAMMED, PROVISIONED, RESOLVED},
+    attachment::{EGRESS_PRIMARY, GUEST_CONFIGURED, PROGRAMMED, PROVISIONED, RESOLVED},
+    class::Delivery,
     condition,
     filter::Filter,
     inspect::Mapping,
@@ -106,6 +107,23 @@ impl<'a> Chain<'a> {
             Some(refusal) if refusal.state == State::Broken => return Err(refusal),
             allowed => self.links.extend(allowed),
         }
+        self.guest(&holding, service, address)
+    }
+
+    /// Whether the guest uses the address, if that is routed.
+    fn guest(&mut self, holding: &Holding, service: &Service, address: IpAddr) -> Link {
+        let Some(missing) = progress::of_guest(service) else {
+            let said = condition::find(progress::service_conditions(service), GUEST_CONFIGURED);
+            self.links.extend(said.map(|said| Finding::ok("Guest", said.message.clone())));
+            return Ok(());
+        };
+        let broken = Finding::blocked("Guest", &missing);
+        // One condition speaks for both addresses of a pair.
+        let own = holding.around(address.into());
+        if broken.message.split(' ').any(|word| word.parse().ok() == own) {
+            return Err(broken);
+        }
+        self.links.push(Finding { state: State::Warning, ..broken });
         Ok(())
     }
 
@@ -232,7 +250,12 @@ impl<'a> Chain<'a> {
     fn placement(&mut self, service: &Service) -> Link<Option<&'a ServingNode<'a>>> {
         let obstacle = progress::of_service(service);
         let Some(serving) = &self.facts.serving else {
-            let of_pod = [Reason::WaitingForBackend, Reason::HostNetworkBackend, Reason::BackendLacksFamily];
+            let of_pod = [
+                Reason::WaitingForBackend,
+                Reason::HostNetworkBackend,
+                Reason::BackendLacksFamily,
+                Reason::UnsupportedBinding,
+            ];
             return match obstacle {
                 Some(obstacle) => {
                     Err(Finding::blocked(if obstacle.is(&of_pod) { "Pod" } else { "NATMap" }, &obstacle))
@@ -262,6 +285,9 @@ impl<'a> Chain<'a> {
         let map = serving.desired.map;
         let node = serving.desired.node();
         let message = match serving.desired.backend() {
+            Some(_) if serving.desired.entry.delivery.is_routed() => {
+                format!("{} runs on {node}", workload_path(&map.spec.workload))
+            }
             Some(backend) => format!("{} runs on {node} at {backend}", workload_path(&map.spec.workload)),
             None => format!("one is ready on {node}"),
         };
@@ -272,7 +298,7 @@ impl<'a> Chain<'a> {
         Ok(Some(serving))
     }
 
-    /// Gives the kernel's filter, if the node translates.
+    /// Gives the kernel's filter, if the node translates or routes.
     fn node(&mut self, serving: &ServingNode, service: &Service) -> Link<Option<Filter>> {
         let desired = serving.desired;
         let node = serving.desired.node();
@@ -305,7 +331,11 @@ impl<'a> Chain<'a> {
             self.ok("Announcer", message);
             return Ok(None);
         };
-        self.ok("Kernel", format!("translates {} to {}", actual.address, actual.backend));
+        let message = match desired.entry.delivery {
+            Delivery::Translated => format!("translates {} to {}", actual.address, actual.backend),
+            Delivery::Routed => format!("routes {} to the guest, untranslated", actual.allocation()),
+        };
+        self.ok("Kernel", message);
         fail_on(desired.route("Route in", actual))?;
         self.ok("Route in", format!("leads to the backend through {}", actual.routed_to.iter().join("")));
 

@@ -18,6 +18,7 @@ use mooring_api::{
     inspect::{Counters, NodeMap},
     nat::{NATMap, NATNode, Role},
     range::parse_address,
+    routed::Allocation,
 };
 use serde_json::json;
 
@@ -57,7 +58,8 @@ impl Explain {
         } else {
             (if_installed(records)?, if_installed(maps)?)
         };
-        let (address, holding) = self.choose(&inventory, &maps, cluster.namespace())?;
+        let (allocation, holding) = self.choose(&inventory, &records, &maps, cluster.namespace())?;
+        let address = allocation.map(Allocation::first);
         let service = holding.and_then(|holding| holding.service);
         let desired = drift::desired(&maps)
             .filter(|it| {
@@ -68,8 +70,7 @@ impl Explain {
             Some(desired) => Some(read_node(cluster, desired).await?),
             None => None,
         };
-        let record =
-            records.iter().find(|it| address.is_some() && parse_address(&it.spec.address).ok() == address);
+        let record = records.iter().find(|it| allocation.is_some() && it.allocation() == allocation);
         let showing = inventory.services.iter().filter(|it| address.is_some_and(|ip| chain::shows(it, ip)));
         let facts = Facts { address, holding, record, showing: showing.collect(), serving, is_tenant };
 
@@ -77,34 +78,41 @@ impl Explain {
         let findings = chain::walk(&facts, connection);
         let actual = facts.serving.as_ref().and_then(|serving| serving.actual.as_ref().ok()?.as_ref());
         let counters = actual.map(|actual| &actual.counters);
-        output.show(&json!({ "address": address, "findings": findings, "counters": counters }), || {
-            let name = address.map_or(self.address.to_string(), |address| address.to_string());
+        output.show(&json!({ "address": allocation, "findings": findings, "counters": counters }), || {
+            let name = allocation.map_or(self.address.to_string(), |it| it.to_string());
             print(&name, &findings, counters)
         })?;
         finding::conclude(&findings)
     }
 
     /// Of a dual-stack pair, the address of the client's family. Of an address's users, the rightful one.
+    /// For a part of a prefix, the whole.
     fn choose<'a>(
         &self,
         inventory: &'a Inventory,
+        records: &[IPAddress],
         maps: &[NATMap],
         namespace: &str,
-    ) -> Result<(Option<IpAddr>, Option<Holding<'a>>)> {
+    ) -> Result<(Option<Allocation>, Option<Holding<'a>>)> {
         let Selector::Address(address) = self.address else {
             let holding = inventory.find(&self.address, namespace)?;
-            let is_foreign = |ip: &IpAddr| self.from.is_some_and(|from| Family::of(from) != Family::of(*ip));
+            let is_foreign =
+                |it: &Allocation| self.from.is_some_and(|from| Family::of(from) != Family::of(it.first()));
             return Ok((holding.addresses().into_iter().min_by_key(is_foreign), Some(holding)));
         };
         let users = inventory.holdings().into_iter().filter(|holding| self.address.matches(holding));
+        let first = |holding: &Holding| holding.around(address).unwrap_or(address).first();
         let rightful = users.min_by_key(|holding| {
-            let is_claimed = Holding { service: None, ..*holding }.addresses().contains(&address);
-            let is_shown = holding.service.is_some_and(|service| holding::shown(service).contains(&address));
+            let is_claimed = Holding { service: None, ..*holding }.around(address).is_some();
+            let is_shown =
+                holding.service.is_some_and(|service| holding::shown(service).contains(&first(holding)));
             let is_served =
                 holding.service.is_some_and(|service| drift::desired(maps).any(|it| serves(&it, service)));
             (!is_claimed, !is_shown, !is_served)
         });
-        Ok((Some(address), rightful))
+        let recorded = || records.iter().filter_map(IPAddress::allocation).find(|it| it.holds(address));
+        let whole = rightful.and_then(|holding| holding.around(address)).or_else(recorded);
+        Ok((whole.or(Some(address)), rightful))
     }
 }
 
