@@ -3,16 +3,18 @@
 mod build;
 mod demo;
 mod generate;
+mod guest;
 mod kernels;
 mod lab_commands;
 mod lab_server;
-mod newer_nft;
+mod next_hop;
 mod nodes;
 mod qemu;
 mod reference;
 mod release;
 mod setup;
 mod test;
+mod trixie;
 mod upgrade;
 
 use std::{num::NonZeroUsize, process::ExitCode};
@@ -59,6 +61,16 @@ enum Task {
     TestKernels {
         /// Run only on this kernel
         series: Option<kernels::Series>,
+    },
+    /// Give a real guest with only DHCP and SLAAC a routed IPv6 prefix, on an IPv4-only cluster
+    TestGuest,
+    /// Serve a range that is routed to one node, with the manual's BIRD and FRR configurations
+    TestNextHop {
+        /// Run only with this routing daemon
+        daemon: Option<next_hop::Daemon>,
+        /// ebpf or nftables [default: both]
+        #[arg(long, value_parser = lab_commands::datapath)]
+        datapath: Option<Datapath>,
     },
     /// Install the last release in a lab, and upgrade it to this checkout under traffic
     TestUpgrade {
@@ -146,6 +158,8 @@ async fn run(Arguments { profile, task }: Arguments) -> Result<()> {
         }
         Task::TestNodes(options) => nodes::run(options).await,
         Task::TestKernels { series } => kernels::run(series).await,
+        Task::TestGuest => guest::run().await,
+        Task::TestNextHop { daemon, datapath } => next_hop::run(daemon, datapath).await,
         Task::Chaos { seed, steps, datapath } => {
             build::everything()?;
             let by_seed = if seed % 2 == 1 { Datapath::Ebpf } else { Datapath::Nftables };

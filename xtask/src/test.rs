@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use lab::paths;
 use xshell::{Shell, cmd};
 
-use crate::{build, generate, newer_nft, release, setup};
+use crate::{build, generate, release, setup, trixie};
 
 /// With a filter, runs only the tests whose names contain it, and no lints.
 pub(crate) fn run(filter: Option<&str>) -> Result<()> {
@@ -20,7 +20,7 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
     build::test_objects(&sh)?;
     setup::prometheus(&sh)?;
     setup::servers(&sh)?;
-    newer_nft::install(&sh)?;
+    trixie::nft(&sh)?;
     release::pack(&sh, &release::Options::default())?;
     if filter.is_none() {
         build::cargo(&sh).args(["fmt", "--all", "--check"]).run()?;

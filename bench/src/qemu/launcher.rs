@@ -3,7 +3,6 @@
 use std::{
     io::{BufRead, BufReader, Write},
     os::{fd::AsRawFd, unix::net::UnixStream},
-    path::PathBuf,
     thread::{self, JoinHandle},
     time::{Duration, SystemTime},
 };
@@ -13,11 +12,10 @@ use lab::{
     Guest, PATIENCE, Process, blocking,
     network::{
         addresses::{Dual, PODS},
-        fabric::bridge,
-        ovn::{LogicalPort, MTU},
+        ovn::MTU,
         sandbox::SHARED,
     },
-    qemu::{Kernel, Monitor, Root, tap_card},
+    qemu::{Image, Kernel, Monitor, Tap},
 };
 use nix::{
     libc,
@@ -27,30 +25,10 @@ use nix::{
 };
 use serde_json::{Value, json};
 use socket2::{Domain, Type};
-use tempfile::TempDir;
-
-const MEGABYTES: u32 = 160;
 
 /// What every guest boots from.
-pub(super) struct Image {
-    kernel: Kernel,
-    folder: TempDir,
-}
-
-impl Image {
-    pub(super) fn build() -> Result<Self> {
-        let image = Self { kernel: Kernel::cached(super::KERNEL)?, folder: TempDir::new()? };
-        let root = Root::new()?;
-        root.write("/init", include_str!("init.sh"))?;
-        root.add_server()?;
-        root.add_modules(&image.kernel, &["virtio_pci", "virtio_net"])?;
-        root.pack(&image.initramfs())?;
-        Ok(image)
-    }
-
-    fn initramfs(&self) -> PathBuf {
-        self.folder.path().join("initramfs")
-    }
+pub(super) fn image() -> Result<Image> {
+    Image::build(Kernel::cached(super::KERNEL)?, &[("/init", include_str!("init.sh"))])
 }
 
 /// One QEMU process. A VM's first boots the guest, and each later one waits for it to migrate in.
@@ -64,38 +42,20 @@ pub(super) struct Launcher {
 
 impl Launcher {
     pub(super) fn start(image: &Image, vm: &Guest, interface: &str, number: usize) -> Result<Self> {
-        if number == 0 {
-            // KubeVirt leaves the pod's IPs on an interface that is down, where the agent finds them.
-            let Dual { v4, v6 } = vm.addresses;
-            vm.sysctl("ipv4/conf/all/arp_ignore", "1")?;
-            vm.ip(&format!(
-                "link add parked type bridge\naddr add {v4} dev parked\naddr add {v6} dev parked"
-            ))?;
-        }
-        let tap = format!("tap{number}");
-        let switch = format!("br{number}");
-        vm.ip(&format!(
-            "{}addr flush dev {interface}
-            link set {interface} address 02:01:00:00:00:01 master {switch}
-            tuntap add {tap} mode tap
-            link set {tap} mtu {MTU} master {switch} up",
-            bridge(&switch)
-        ))?;
-
+        let tap = Tap::new(vm, interface, number)?;
         let Dual { v4, v6 } = vm.addresses;
         let gateway = PODS.host(1);
         let settings = format!(
-            "NAME={} MTU={MTU} POD4={v4}/{} POD6={v6}/{} GATEWAY4={} GATEWAY6={}",
-            vm.name(),
+            "MTU={MTU} POD4={v4}/{} POD6={v6}/{} GATEWAY4={} GATEWAY6={}",
             PODS.v4.prefix_len(),
             PODS.v6.prefix_len(),
             gateway.v4,
             gateway.v6
         );
-        let monitor = Monitor::new(vm, &tap);
-        let events = format!("{SHARED}/{tap}.events");
-        let mut qemu = image.kernel.boot(&image.initramfs(), MEGABYTES, &settings);
-        qemu.args(tap_card(&tap, &LogicalPort::new(vm.addresses).mac())).args(monitor.arguments());
+        let monitor = Monitor::new(vm, &tap.name);
+        let events = format!("{SHARED}/{}.events", tap.name);
+        let mut qemu = image.boot(&tap, &settings);
+        qemu.args(monitor.arguments());
         qemu.args(["-qmp", &format!("unix:{events},server=on,wait=off")]).stdout(std::io::stderr());
         if number > 0 {
             qemu.args(["-incoming", &channel(number)]);

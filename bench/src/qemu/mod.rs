@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 use lab::{
     Cni, Guest, Lab, PATIENCE, PodIp, eventually_within,
     fakes::migration::NEXT,
+    qemu::Image,
     traffic::{Transport, in_time},
 };
 use mooring_api::{Family, nat::Datapath};
@@ -23,7 +24,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use self::{
-    launcher::{Activation, Image, Launcher, watch_activation},
+    launcher::{Activation, Launcher, watch_activation},
     probes::{Answers, Probes},
 };
 use super::{Measurement, Outcome, Score, Series};
@@ -75,7 +76,7 @@ struct Run {
 }
 
 pub(super) async fn migrations(rounds: usize) -> Result<Vec<Outcome>> {
-    let image = Image::build()?;
+    let image = launcher::image()?;
     let mut stalls = Vec::new();
     let mut steps = Vec::new();
     for datapath in [Datapath::Ebpf, Datapath::Nftables] {

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use mooring_api::routed::Allocation;
 use serde_json::{Value, json};
 
 use crate::{Cluster, Guest, cluster::objects::attachment, eventually};
@@ -31,7 +32,8 @@ impl Cluster {
             let status = &attachment["status"];
             let current = status["observedGeneration"] == attachment["metadata"]["generation"];
             ensure!(current && status["phase"] == "Attached", "its status is {status}");
-            Ok(status["addresses"][0].as_str().context("it shows no address")?.parse()?)
+            let shown = status["addresses"][0].as_str().context("it shows no address")?;
+            Ok(shown.parse::<Allocation>()?.first())
         })
         .await
     }

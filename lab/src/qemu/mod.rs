@@ -3,6 +3,7 @@
 //! xtask's `qemu::install` fetches QEMU and the kernel. Start the command with [`Host::spawn`](crate::Host::spawn),
 //! so that its taps are that host's and it ends with the lab.
 
+mod launcher;
 mod monitor;
 mod root;
 
@@ -13,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use launcher::{Image, Tap};
 pub use monitor::Monitor;
 pub use root::Root;
 
