@@ -7,13 +7,14 @@ use itertools::Itertools;
 use lab::{
     Guest, Lab, Node, Part,
     fakes::{cozy_proxy, placement},
-    network::addresses::{CROWD, Dual, OUTSIDE, PUBLIC},
+    network::addresses::{CROWD, Dual, GUEST_HELD, GUEST_PREFIXES, OUTSIDE, PUBLIC},
     traffic::Transport,
 };
 use mooring_api::{
     Family,
+    class::Delivery,
     filter::{Filter, Method, PortRange, Protocol},
-    nat::Entry,
+    nat::{Announce, Entry},
 };
 
 use super::{Measurement, Series, limit};
@@ -27,6 +28,9 @@ pub(crate) enum Way {
     Ebpf,
     #[strum(serialize = "Mooring on nftables")]
     Nftables,
+    /// The VM holds an IPv4 address and a /64 itself.
+    #[strum(serialize = "Mooring, routed")]
+    Routed,
     /// The eBPF datapath less its nftables rules, to show what each half costs.
     #[strum(serialize = "only our programs")]
     ProgramsOnly,
@@ -90,7 +94,11 @@ pub(crate) async fn contest<T>(
 impl<'a> Contender<'a> {
     async fn new(lab: &'a Lab, node: &'a Node, way: Way, offer: Offer) -> Result<Self> {
         let vm = lab.pod(&format!("bench/on-{}", node.name()), node.name(), &[]).await?;
-        let public = if way == Way::Bare { vm.addresses } else { PUBLIC.host(node.number.into()) };
+        let public = match way {
+            Way::Bare => vm.addresses,
+            Way::Routed => Dual { v6: GUEST_PREFIXES, ..GUEST_HELD }.host(node.number.into()),
+            _ => PUBLIC.host(node.number.into()),
+        };
         let mut contender = Self { way, node, vm, public, programs: None };
         for family in Family::ALL {
             let (public, backend) = (public.of(family), contender.vm.addresses.of(family));
@@ -105,6 +113,7 @@ impl<'a> Contender<'a> {
             Way::Bare => drop(node.nft("flush ruleset\n")?),
             Way::Limit => contender.programs = Some(limit::attach(lab, node, &contender.vm, public)?),
             Way::Ebpf | Way::Nftables => contender.start_agent(lab, offer).await?,
+            Way::Routed => contender.route_addresses(lab).await?,
             Way::ProgramsOnly | Way::RulesOnly => {
                 contender.start_agent(lab, offer).await?;
                 lab.stop(&Part::agent(node.name()))?;
@@ -135,9 +144,24 @@ impl<'a> Contender<'a> {
         lab.program(&self.vm, &entries).await
     }
 
+    async fn route_addresses(&self, lab: &Lab) -> Result<()> {
+        lab.publish_routed_ranges().await?;
+        lab.start(&Part::agent(self.node.name())).await?;
+        let routed = |address| Entry { delivery: Delivery::Routed, ..placement::secondary(address) };
+        let prefix =
+            Entry { prefix_length: Some(64), announce: Announce::None, ..routed(GUEST_PREFIXES.addr()) };
+        lab.program(&self.vm, &[routed(self.public.v4), prefix]).await?;
+        self.public.both().into_iter().try_for_each(|address| self.vm.hold(address).map(drop))
+    }
+
+    /// What the VM's sockets bind.
+    pub(crate) fn backend(&self) -> Dual<IpAddr> {
+        if self.way == Way::Routed { self.public } else { self.vm.addresses }
+    }
+
     /// Opens the measured flow for real, which also fills the neighbour caches.
     pub(crate) async fn establish(&self, lab: &Lab, family: Family) -> Result<()> {
-        let (client, vm) = (lab.client_end(family), self.vm.end(family));
+        let (client, vm) = (lab.client_end(family), self.vm.at(self.backend().of(family)));
         let is_masqueraded = self.public.of(family) == self.node.addresses().of(family);
         let (opener, from, answerer, to) = match is_masqueraded {
             true => (&vm, VM_PORT, &client, SocketAddr::new(client.ip, CLIENT_PORT)),

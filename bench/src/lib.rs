@@ -38,6 +38,7 @@ pub const NEEDS_QEMU: &str = "migration-qemu";
 /// Name, rounds by default, and code.
 const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("packet-whole-ip", 41, |rounds| Box::pin(packets::whole_ip(rounds))),
+    ("packet-routed", 41, |rounds| Box::pin(packets::routed(rounds))),
     ("packet-many-flows", 41, |rounds| Box::pin(packets::many_flows(rounds))),
     ("packet-new-flows", 41, |rounds| Box::pin(packets::new_flows(rounds))),
     ("packet-stateful", 41, |rounds| Box::pin(packets::stateful(rounds))),

@@ -8,7 +8,7 @@ use lab::{Lab, fakes::cozy_proxy};
 use mooring_api::{Family, limits::ADDRESSES_PER_WORKLOAD};
 
 use super::{
-    Measurement, Outcome, Score, Series, bulk,
+    Measurement, Outcome, Score, bulk,
     contenders::{Contender, Offer, Way, contest, in_turns, measurement},
     programs,
     stream::{Direction, MANY_FLOWS, MANY_VMS, Peers, Stream, Traffic},
@@ -26,6 +26,15 @@ pub(crate) async fn whole_ip(rounds: usize) -> Result<Vec<Outcome>> {
     let ways = [Way::Ebpf, Way::CozyProxy, Way::Limit, Way::ConntrackNat, Way::Bare, Way::Plain];
     contest(&ways, Offer::WholeIp, async |lab, contenders| {
         Ok(outcome("packet-whole-ip", measure(lab, &contenders, Peers::Client, BOTH_WAYS, rounds).await?))
+    })
+    .await
+}
+
+/// A routed IPv4 address and an address of a routed /64, beside translated ones.
+pub(crate) async fn routed(rounds: usize) -> Result<Vec<Outcome>> {
+    contest(&[Way::Routed, Way::Ebpf, Way::Plain], Offer::WholeIp, async |lab, contenders| {
+        let measurements = measure(lab, &contenders, Peers::Client, BOTH_WAYS, rounds).await?;
+        Ok(outcome("packet-routed", with_baseline_named("translated", measurements)))
     })
     .await
 }
@@ -132,11 +141,8 @@ pub(crate) async fn full_node(rounds: usize) -> Result<Vec<Outcome>> {
         let (_, confirmed) = programs::flow_table_usage(full.node)?;
         ensure!(confirmed >= FULL_NODE_FLOWS.into(), "the node holds only {confirmed} established flows");
 
-        let mut measurements = measure(lab, &contenders, Peers::Client, BOTH_WAYS, rounds).await?;
-        for baseline in measurements.iter_mut().flat_map(|it| &mut it.baselines) {
-            *baseline = Series { name: "with one address", ..baseline.clone() };
-        }
-        Ok(outcome("packet-full-node", measurements))
+        let measurements = measure(lab, &contenders, Peers::Client, BOTH_WAYS, rounds).await?;
+        Ok(outcome("packet-full-node", with_baseline_named("with one address", measurements)))
     })
     .await
 }
@@ -178,6 +184,12 @@ async fn measure(
             .push(Measurement { floor, ..measurement(format!("{family} {direction}"), &ways, 1, samples) });
     }
     Ok(measurements)
+}
+
+/// For a baseline that is Mooring too.
+fn with_baseline_named(name: &'static str, mut measurements: Vec<Measurement>) -> Vec<Measurement> {
+    measurements.iter_mut().flat_map(|it| &mut it.baselines).for_each(|baseline| baseline.name = name);
+    measurements
 }
 
 fn outcome(name: &'static str, measurements: Vec<Measurement>) -> Vec<Outcome> {

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use lab::{
-    Lab, Port, Sink,
+    Host, Lab, Port, Sink,
     network::addresses::{BULK, CLIENT, CROWD, PODS},
     traffic::packet::Packet,
 };
@@ -63,11 +63,8 @@ impl Traffic {
             Peers::New | Peers::Many => SocketAddr::new(CROWD.of(family).network(), 0),
             Peers::Client => SocketAddr::new(CLIENT.of(family), CLIENT_PORT),
         };
-        let own = if peers == Peers::Many {
-            bulk::addresses(vm)
-        } else {
-            [contender.public, contender.vm.addresses]
-        };
+        let own =
+            if peers == Peers::Many { bulk::addresses(vm) } else { [contender.public, contender.backend()] };
         let [public, backend] = own.map(|it| (it.of(family), VM_PORT));
         match direction {
             Direction::In => [public, backend].map(|to| Packet::udp(peer, to, &data)),
@@ -130,9 +127,16 @@ impl<'a> Stream<'a> {
     pub(crate) fn new(lab: &Lab, contender: &'a Contender, traffic: Traffic, is_floor: bool) -> Result<Self> {
         let name = contender.node.name();
         let uplink = ("eth0", Port { host: lab.host("switch")?, name: format!("{name}-lan") });
-        let overlay = ("ovn0", Port { host: contender.vm.port.host.clone(), name: name.into() });
+        let port = &contender.vm.port;
+        let inside = match contender.way {
+            // Its packets go round the pod network, by the pod's own veth.
+            Way::Routed => {
+                (port.name.as_str(), Port { host: Host::clone(&contender.vm), name: "eth0".into() })
+            }
+            _ => ("ovn0", Port { host: port.host.clone(), name: name.into() }),
+        };
         let [(entry, source), (_, exit)] =
-            if traffic.direction == Direction::In { [uplink, overlay] } else { [overlay, uplink] };
+            if traffic.direction == Direction::In { [uplink, inside] } else { [inside, uplink] };
         let [sent, translated] = traffic.packet(contender, 0);
         let sink = match is_floor {
             true => contender.node.sink(entry, &traffic.matching(&sent))?,

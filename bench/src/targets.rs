@@ -13,6 +13,7 @@ enum Target {
 
 const TARGETS: &[(&str, Target)] = &[
     ("packet-whole-ip", Target::Times(3.0)),
+    ("packet-routed", Target::Times(1.0)),
     ("packet-many-flows", Target::Times(3.0)),
     ("packet-new-flows", Target::Times(3.0)),
     ("packet-stateful", Target::Times(2.0)),
