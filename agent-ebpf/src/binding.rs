@@ -14,6 +14,15 @@ impl Tag {
     pub const FOREIGN: Self = Self(0);
     /// Names no set of [`Rule`]s.
     pub const NONE: Self = Self(0);
+    /// Names the [`Rule`]s that hold the peers which no routed address may call.
+    pub const CLOSED: Self = Self(1);
+    pub const BITS: u32 = u64::BITS;
+
+    /// Names the counters of a routed address's traffic with the cluster.
+    #[inline(always)]
+    pub fn internal(self) -> Self {
+        Self(!self.0)
+    }
 
     /// The packet mark that asks nftables for this binding's address as source. Never zero.
     #[inline(always)]
@@ -50,6 +59,7 @@ pub struct Binding {
     pub workload: Tag,
     /// Names the set of [`Rule`]s. A changed filter is a new set, switched to in one write.
     pub filter: Tag,
+    /// Of a routed address, the address itself.
     pub backend: Address,
     /// The index of the interface that the backend is routed through.
     pub interface: u32,

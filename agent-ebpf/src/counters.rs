@@ -29,6 +29,8 @@ pub enum Reason {
     PodGone,
     /// The workload has used up its share of the node's flows or fragments.
     OverShare,
+    /// A routed address called a pod, a Service, a node or another network of the node.
+    DestinationDenied,
 }
 
 /// As the workload sees it.

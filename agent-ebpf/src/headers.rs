@@ -8,6 +8,8 @@ use crate::Address;
 pub const ETHERNET_LEN: u32 = 14;
 pub const ETHERTYPE_IPV4: u16 = 0x0800;
 pub const ETHERTYPE_IPV6: u16 = 0x86dd;
+pub const ETHERTYPE_ARP: u16 = 0x0806;
+pub const ETHERTYPE_RARP: u16 = 0x8035;
 pub const TCP_MIN_LEN: u8 = 20;
 pub const UDP_LEN: u32 = 8;
 pub const ICMP_LEN: u32 = 8;
@@ -39,7 +41,27 @@ pub mod icmpv6 {
     pub const ECHO_REQUEST: u8 = 128;
     pub const ECHO_REPLY: u8 = 129;
     pub const ROUTER_SOLICITATION: u8 = 133;
+    pub const ROUTER_ADVERTISEMENT: u8 = 134;
+    pub const NEIGHBOUR_SOLICITATION: u8 = 135;
+    pub const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
     pub const REDIRECT: u8 = 137;
+}
+
+/// For IPv4 over Ethernet.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Arp {
+    pub formats: [u16; 3],
+    pub operation: u16,
+    pub sender_mac: [u16; 3],
+    pub sender: [u16; 2],
+    pub target_mac: [u16; 3],
+    pub target: [u16; 2],
+}
+
+impl Arp {
+    pub const REQUEST: u16 = 1_u16.to_be();
+    pub const REPLY: u16 = 2_u16.to_be();
 }
 
 #[repr(C)]

@@ -66,6 +66,12 @@ impl Address {
         (u64::from(folded).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as u16
     }
 
+    /// What stands for a routed address among the hints. It is the same throughout any prefix.
+    #[inline(always)]
+    pub fn site(&self) -> Self {
+        if self.is_v4() { *self } else { Self([self.0[0], self.0[1] & 0xffff_0000_u32.to_be(), 0, 0]) }
+    }
+
     /// The index of its /16, or of its /48. IPv6 addresses outside `2000::/3` have none.
     #[inline(always)]
     fn block(&self) -> Option<usize> {

@@ -8,6 +8,7 @@ mod binding;
 mod counters;
 mod flow;
 mod flow_table;
+mod guest;
 pub mod headers;
 mod hints;
 #[cfg(not(target_arch = "bpf"))]
@@ -19,6 +20,7 @@ pub use binding::*;
 pub use counters::*;
 pub use flow::*;
 pub use flow_table::*;
+pub use guest::*;
 pub use hints::*;
 #[cfg(not(target_arch = "bpf"))]
 pub use mapped::*;
@@ -30,6 +32,8 @@ pub use wire::*;
 pub const LAYOUT: &str = "v2";
 /// The same for the burst counter, which the nftables datapath has.
 pub const BURSTS_LAYOUT: &str = "bursts-v1";
+/// The same for routed addresses, whose programs have a second set of the same maps.
+pub const ROUTED_LAYOUT: &str = "routed-v2";
 
 /// The most addresses that a node's maps can hold.
 pub const MAX_ADDRESSES: u32 = 65_535;
@@ -46,6 +50,8 @@ pub mod mark {
     pub const DNAT: u32 = 0x6d00_0004;
     /// To nftables: the sender has a backend's IP, but is not that backend's pod.
     pub const OTHER_POD: u32 = 0x6d00_0006;
+    /// From `routed_guest` to itself: this copy of a router solicitation is for the pod network.
+    pub const SOLICITED: u32 = 0x6d00_0010;
 }
 
 /// Conntrack marks, on the flows that nftables translates. It also uses [`mark::OTHER_POD`] as one.
@@ -76,6 +82,10 @@ pub enum Program {
     BurstArrives,
     BurstDelivered,
     BurstLeaves,
+    /// For routed addresses: at the ingress of an uplink, of the router link's far end and of a pod's veth.
+    RoutedUplink,
+    RoutedStack,
+    RoutedGuest,
 }
 
 /// The maps, by name.
@@ -94,6 +104,7 @@ pub enum Table {
     /// [`EgressKey`] to [`EgressRule`].
     Egress,
     /// A trie of the [`Address`]es in the hairpin CIDRs, whose traffic is left to conntrack.
+    /// For routed addresses it has the node's other networks too.
     Inside,
     /// The veths of the backends' pods. The kernel removes each entry with its interface.
     Pods,
@@ -112,6 +123,14 @@ pub enum Table {
     Records,
     /// A [`Share`] for each [`Slot`].
     Shares,
+    /// A trie from a routed prefix to its first [`Address`], which is its key among the bindings.
+    Prefixes,
+    /// A pod's veth to its [`Guest`].
+    Guests,
+    /// A pod's veth to the MAC that its guest last spoke from. The programs write this.
+    Macs,
+    /// A trie of the [`Tag`]s whose address the guest has used. The programs write this.
+    Heard,
 }
 
 #[cfg(not(target_arch = "bpf"))]
@@ -124,6 +143,6 @@ macro_rules! map_data {
 
 #[cfg(not(target_arch = "bpf"))]
 map_data!(
-    Address, Backend, Binding, Counters, EgressKey, EgressRule, FlowKey, PortRule, Rule, Segments, Tag,
-    Traffic
+    Address, Backend, Binding, Counters, EgressKey, EgressRule, FlowKey, Guest, PortRule, Rule, Segments,
+    Tag, Traffic
 );

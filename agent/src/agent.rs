@@ -17,7 +17,7 @@ use crate::{
     admin_server::Admin,
     datapath::{
         Linux,
-        fastpath::FlowTable,
+        fastpath::{FlowTable, Object},
         flows::{self, Fetched, Flows, Losses},
         routing::{Announcement, Announcer},
     },
@@ -62,7 +62,7 @@ impl Agent {
         info!(datapath = %choice.datapath, reason = choice.reason, "starting");
         let mut standing_problems = Vec::new();
         if choice.datapath == Datapath::Ebpf {
-            let table = FlowTable::open()?;
+            let table = FlowTable::open(Object::FastPath)?;
             if !table.has_size(settings.max_flows) {
                 let capacity = table.max_flows();
                 let message =

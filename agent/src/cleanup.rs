@@ -47,7 +47,8 @@ async fn cleanup(sysctls: Sysctls) -> Result<()> {
     let mut errors = router.apply(Phase::Withdraw, &host, &Routing::default()).await;
     errors.extend(router.apply(Phase::Prune, &host, &Routing::default()).await);
     errors.pop().map_or(Ok(()), Err)?;
-    fastpath::remove_all_but(None)?;
+    router.set_link(None, &host).await?;
+    fastpath::remove_all_but(&[])?;
     netfilter::remove_with_flows()?;
     router.sysctls.restore()?;
     state_dir::clear()

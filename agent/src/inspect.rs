@@ -19,7 +19,7 @@ use mooring_ebpf::Tag;
 use crate::{
     datapath::{
         Choice,
-        fastpath::{BurstMaps, PinnedMaps, entries},
+        fastpath::{BurstMaps, Object, PinnedMaps, entries},
         netfilter::{Socket, Tables},
     },
     host::{Lookup, Netlink, outsider},
@@ -53,19 +53,23 @@ pub(crate) async fn read() -> Result<Inspection> {
     let tables = Tables::read(&Socket::open()?)?;
     let Choice { datapath, .. } = Choice::earlier(&tables)
         .context("no agent has run on this node since it booted or was cleaned up")?;
-    let maps = (datapath == Datapath::Ebpf).then(PinnedMaps::open).transpose()?;
+    let maps = (datapath == Datapath::Ebpf).then(|| PinnedMaps::open(Object::FastPath)).transpose()?;
+    let routed = Object::Routed.is_pinned().then(|| PinnedMaps::open(Object::Routed)).transpose()?;
     // Only a node on nftables has these, and only if its kernel lets it.
     let bursts = BurstMaps::open().ok();
-    let bindings = match &maps {
+    let mut bindings = match &maps {
         Some(maps) => entries::bindings(&maps.read()?),
         None => tables.bindings(),
     };
+    if let Some(routed) = &routed {
+        bindings.extend(entries::bindings(&routed.read()?));
+    }
     let tags = bindings.values().map(|binding| (binding.address, binding.tag)).collect();
     let (mut addresses, mut ways_out) = (Vec::new(), BTreeMap::new());
     for binding in bindings.into_values() {
         let mut counters = Counters::default();
         tables.add_counts(binding.address, &mut counters);
-        if let Some(maps) = &maps {
+        if let Some(maps) = if binding.is_routed() { &routed } else { &maps } {
             maps.add_counts(binding.tag, &mut counters);
         }
         if let Some(bursts) = &bursts {
@@ -91,7 +95,7 @@ pub(crate) async fn read() -> Result<Inspection> {
         let proxies = host.ours.proxies_of(binding.address);
         addresses.push(Mapping {
             address: binding.address,
-            prefix_length: None,
+            prefix_length: binding.allocation().prefix_length(),
             backend: binding.backend,
             egress: binding.egress,
             egress_for: binding.egress_for.into_values().collect(),
@@ -136,8 +140,8 @@ fn row(mapping: &Mapping) -> [String; 11] {
         format!("{} ({} B)", total.packets, total.bytes)
     };
     [
-        mapping.address.to_string(),
-        mapping.backend.to_string(),
+        mapping.allocation().to_string(),
+        mapping.describe_backend(),
         or(mapping.describe_egress(), "-"),
         allows,
         filter.describe_sources(),

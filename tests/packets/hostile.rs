@@ -9,7 +9,7 @@ use proptest::{collection::vec, prelude::*, sample::Index, test_runner::TestRunn
 use crate::rig::{Holding, Outcome, Rig, each_family, seeded};
 
 /// Any protocol with any payload, then a few bytes changed and the end cut off. Only the destination is sure.
-fn check_garbage(rig: &mut Rig, to: std::net::IpAddr, check: impl Fn(&mut Rig, &[u8])) {
+pub(crate) fn check_garbage(rig: &mut Rig, to: std::net::IpAddr, check: impl Fn(&mut Rig, &[u8])) {
     let protocol = prop_oneof![any::<u8>(), prop::sample::select(&[0, 1, 6, 17, 43, 44, 58, 60, 132])];
     let byte = || prop_oneof![any::<u8>(), 0..12_u8];
     let garbage = (

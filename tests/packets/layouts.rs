@@ -43,6 +43,12 @@ fn the_burst_counter_has_its_first_layout() {
 }
 
 #[test]
+fn routed_addresses_have_their_first_layout() {
+    assert_eq!((ROUTED_LAYOUT, Reason::DestinationDenied as u8), ("routed-v2", 10));
+    assert_layout!(Guest, 356, ipv4: 0, ipv6: 16, prefixes: 32, advertisement_len: 96, advertisement: 100);
+}
+
+#[test]
 fn a_flow_and_a_hint_are_where_the_layout_v2_puts_them() {
     each_family(|rig| {
         rig.give([Holding::whole(1)]);

@@ -9,6 +9,7 @@ mod lifetimes;
 mod model;
 mod races;
 mod rig;
+mod routed;
 mod sequences;
 mod shares;
 mod stack;

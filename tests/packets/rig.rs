@@ -43,7 +43,8 @@ const NETWORK: &str = "
     ip link set wan-peer up; ip link set back-peer up
     echo 1 > /proc/sys/net/ipv4/ip_forward; echo 1 > /proc/sys/net/ipv6/conf/all/forwarding
     ip route add default dev wan; ip -6 route add default dev wan
-    ip route add 10.244.0.0/16 dev back; ip route add fd00::/16 dev back";
+    ip route add 10.244.0.0/16 dev back; ip route add fd00::/16 dev back
+    ip route add 192.0.2.200 dev back; ip route add 2001:db8:7::/64 dev back";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Workload {
@@ -248,7 +249,7 @@ impl Rig {
             object,
             arrays,
             cast: Cast::both()[0],
-            filters: 0,
+            filters: Tag::CLOSED.0,
             counted: BTreeSet::new(),
             segment_size: 0,
         };
@@ -301,6 +302,27 @@ impl Rig {
         self.empty::<Address, Backend>(Table::Backends);
         self.add_workload(OWN, self.cast.backend, holdings, primary);
         self.arrays.invalidate_caches();
+    }
+
+    /// Gives the workload only a routed IPv4 address or a /64, with the pods closed to it. Returns an address that is its own.
+    pub(crate) fn route(&mut self, holding: Holding) -> IpAddr {
+        let (texts, pod_bits) = match self.cast.backend {
+            IpAddr::V4(_) => (["192.0.2.200", "192.0.2.200", "10.244.0.0"], 112),
+            IpAddr::V6(_) => (["2001:db8:7::", "2001:db8:7::a:b", "fd00::"], 16),
+        };
+        let [first, own, pods] = texts.map(|text| text.parse::<IpAddr>().unwrap());
+        let closed =
+            Key::new(Rule::HEAD_BITS + pod_bits, Rule::new(Tag::CLOSED, Subject::Source(pods.into())));
+        self.map::<LpmTrie<_, Rule, u8>>(Table::Rules).insert(&closed, 0, 0).unwrap();
+        if first != own {
+            let (first, mut prefixes) =
+                (first.into(), self.map::<LpmTrie<_, Address, Address>>(Table::Prefixes));
+            prefixes.insert(&Key::new(64, first), first, 0).unwrap();
+        }
+        self.empty::<Address, Binding>(Table::Bindings);
+        self.add_workload(OWN, first, &[(first, holding)].into(), None);
+        self.arrays.invalidate_caches();
+        own
     }
 
     /// Gives another workload the cast's last public address, whole.
@@ -471,7 +493,11 @@ impl Rig {
         const INTERFACE: usize = 10;
         const SEGMENT_SIZE: usize = 44;
         let mut context = [0; 48];
-        context[INTERFACE] = if program == Program::UplinkIngress { UPLINK } else { BACKENDS };
+        context[INTERFACE] = match program {
+            Program::UplinkIngress | Program::RoutedUplink => UPLINK,
+            Program::RoutedGuest => POD,
+            _ => BACKENDS,
+        };
         context[SEGMENT_SIZE] = self.segment_size;
         let ether_type = if self.cast.backend.is_ipv4() { [0x08, 0x00] } else { [0x86, 0xdd] };
         ([&MAC[..], &MAC, &ether_type, bytes].concat(), context)

@@ -1,14 +1,15 @@
 //! Packets on their way to a workload: the filter, then DNAT from the public address to the backend.
 
-use mooring_ebpf::{Address, Binding, Direction, Progress, Reason, Slot, Tag, mark, protocol};
+use mooring_ebpf::{Binding, Direction, Progress, Reason, Slot, Tag, mark, protocol};
 
 use crate::{
-    Outcome, Verdict, fast_path, filter, finish, flows,
-    maps::{self, Datagram, Scratch},
-    packet::{self, Fragment, Kind, Packet, Side},
+    fast_path, filter, flows, fragments,
+    maps::{self, Scratch},
+    packet::{self, Kind, Packet, Side},
     recent::{self, RecentBinding},
     rewrite,
     skb::Skb,
+    verdict::{Outcome, Verdict, drop_for, finish},
 };
 
 /// Sends what it can to the backend on the fast path. The rest goes through the stack untouched,
@@ -35,7 +36,7 @@ fn dnat_on_fast_path(
     let Scratch { packet, inner, .. } = scratch;
     packet.read_rest(skb, inner)?;
     flows::ration_fragments(packet, recent.binding.slot)?;
-    if packet.kind == Kind::LinkControl || maps::is_hairpin(peer(packet, inner)) {
+    if packet.kind == Kind::LinkControl || maps::is_hairpin(packet.sender(inner)) {
         return Ok(Outcome::Passed);
     }
     if !fast_path::leads_to_backend(skb, scratch.reload(), recent) {
@@ -72,7 +73,7 @@ pub(crate) fn from_stack(skb: &Skb) -> Option<Verdict> {
             return None;
         }
         // Conntrack does not say which address the client used.
-        (mark == mark::DNAT).then(|| crate::drop_for(backend, Reason::PodGone))
+        (mark == mark::DNAT).then(|| drop_for(backend, Reason::PodGone))
     })?
 }
 
@@ -82,34 +83,15 @@ fn dnat_after_stack(skb: &Skb, scratch: &mut Scratch, binding: &Binding) -> Resu
     if scratch.packet.kind == Kind::LinkControl {
         return Err(Reason::Malformed);
     }
-    let verdict = match scratch.packet.kind {
-        Kind::LaterFragment if scratch.datagram == datagram(&scratch.packet, binding.tag) => Ok(()),
-        Kind::LaterFragment => return Err(Reason::UnknownFlow),
+    fragments::judge_by_first(scratch, binding.tag, |scratch| {
         // Conntrack has already translated what it allows from hairpin peers.
-        _ if maps::is_hairpin(peer(&scratch.packet, &scratch.inner)) => Err(Reason::UnknownFlow),
-        _ => filter_and_track(skb, scratch, binding),
-    };
-    // The stack has reassembled the datagram, and now sends its fragments in order and on one CPU.
-    // So the others share the first one's verdict, and no other datagram comes between them.
-    match scratch.packet.fragment {
-        Fragment::First if verdict.is_ok() => scratch.datagram = datagram(&scratch.packet, binding.tag),
-        Fragment::First | Fragment::Last => scratch.datagram.binding = Tag::FOREIGN,
-        Fragment::Whole | Fragment::Middle => {}
-    }
-    verdict?;
+        match maps::is_hairpin(scratch.packet.sender(&scratch.inner)) {
+            true => Err(Reason::UnknownFlow),
+            false => filter_and_track(skb, scratch, binding),
+        }
+    })?;
     rewrite::address(skb, &scratch.packet, Side::Destination, &binding.backend)?;
     Ok(Outcome::InStack)
-}
-
-#[inline(always)]
-fn datagram(packet: &Packet, binding: Tag) -> Datagram {
-    Datagram { binding, source: packet.source, id: packet.datagram_id }
-}
-
-/// An ICMP error belongs to its inner packet's flow, whichever router sent it.
-#[inline(always)]
-fn peer<'a>(packet: &'a Packet, inner: &'a Packet) -> &'a Address {
-    if packet.kind == Kind::IcmpError { &inner.destination } else { &packet.source }
 }
 
 /// Filters a packet for a public address, and rewrites its port or inner packet for the backend.
@@ -130,7 +112,8 @@ fn filter_and_track(skb: &Skb, scratch: &mut Scratch, binding: &Binding) -> Resu
 fn track_foreign(skb: &Skb, scratch: &mut Scratch, workload: Tag, slot: Slot) -> Result<(), Reason> {
     let Scratch { packet, inner, .. } = scratch;
     packet.read_rest(skb, inner)?;
-    if maps::is_hairpin(peer(packet, inner)) || matches!(packet.kind, Kind::LaterFragment | Kind::LinkControl)
+    if maps::is_hairpin(packet.sender(inner))
+        || matches!(packet.kind, Kind::LaterFragment | Kind::LinkControl)
     {
         return Ok(());
     }

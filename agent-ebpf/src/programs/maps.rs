@@ -37,6 +37,9 @@ static EGRESS: LpmTrie<EgressKey, EgressRule> = LpmTrie::pinned(u32::MAX, 0);
 static INSIDE: LpmTrie<Address, u8> = LpmTrie::pinned(u32::MAX, 0);
 
 #[map]
+static PREFIXES: LpmTrie<Address, Address> = LpmTrie::pinned(u32::MAX, 0);
+
+#[map]
 static RECENT_PEERS: PerCpuArray<Cached<2, u64>> = PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
 
 #[map]
@@ -137,6 +140,17 @@ pub(crate) fn hints() -> Option<&'static Hints> {
 pub(crate) fn binding(public: &Address) -> Option<&'static Binding> {
     // SAFETY: the memory stays a `Binding` while the program runs, and any bytes are a valid one.
     unsafe { BINDINGS.get(public) }
+}
+
+/// The binding of a routed address, or of the prefix that holds it.
+#[inline(always)]
+pub(crate) fn routed(address: &Address) -> Option<&'static Binding> {
+    binding(address).or_else(|| binding(PREFIXES.get(Key::new(128, *address))?))
+}
+
+#[inline(never)]
+pub(crate) fn is_in(address: &Address, routed_binding: &Binding) -> bool {
+    routed(address).is_some_and(|found| found.tag == routed_binding.tag)
 }
 
 #[inline(always)]

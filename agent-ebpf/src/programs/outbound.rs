@@ -3,13 +3,14 @@
 use mooring_ebpf::{Backend, Direction, Reason, Tag, mark, protocol};
 
 use crate::{
-    Outcome, Verdict, drop_for, fast_path, filter, finish, flows,
+    fast_path, filter, flows,
     global_functions::choose_egress,
     maps::{self, FlowTable, Scratch},
     packet::{self, Kind, Side},
     recent::{self, RecentBinding},
     rewrite,
     skb::Skb,
+    verdict::{Outcome, Verdict, drop_for, finish},
 };
 
 /// `None` if the packet is none of ours.

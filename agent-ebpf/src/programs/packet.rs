@@ -133,6 +133,12 @@ impl Packet {
         if self.kind == Kind::IcmpError { self.read_inner(skb, inner) } else { Ok(()) }
     }
 
+    /// The peer of an inbound packet. An ICMP error belongs to its inner packet's flow, whichever router sent it.
+    #[inline(always)]
+    pub(crate) fn sender<'a>(&'a self, inner: &'a Self) -> &'a Address {
+        if self.kind == Kind::IcmpError { &inner.destination } else { &self.source }
+    }
+
     /// The length of the headers that each segment of an offloaded burst repeats.
     #[inline(always)]
     pub(crate) fn headers_len(&self) -> u32 {

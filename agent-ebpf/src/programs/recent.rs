@@ -19,6 +19,13 @@ pub(crate) struct RecentBinding {
     pub(crate) hop: NextHop,
 }
 
+impl RecentBinding {
+    #[inline(always)]
+    fn start(&mut self, binding: &Binding) {
+        (self.binding, self.hop) = (*binding, NextHop::zeroed());
+    }
+}
+
 #[map]
 static RECENT_BINDINGS: PerCpuArray<Cached<3, RecentBinding>> =
     PerCpuArray::with_max_entries(cpu_cache::SLOTS, 0);
@@ -48,9 +55,20 @@ pub(crate) fn binding(public: &Address, ingress: u32) -> Option<&'static mut Rec
 
 #[inline(never)]
 fn copy_binding(public: &Address, recent: &mut RecentBinding) -> bool {
-    maps::binding(public)
-        .map(|binding| (recent.binding, recent.hop) = (*binding, NextHop::zeroed()))
-        .is_some()
+    maps::binding(public).map(|binding| recent.start(binding)).is_some()
+}
+
+/// As `binding`, for a routed address or any address of a routed prefix.
+#[inline(always)]
+pub(crate) fn routed(address: &Address, ingress: u32) -> Option<&'static mut RecentBinding> {
+    maps::hints()?.may_be_ours(&address.site()).then_some(())?;
+    let copy = |recent: &mut RecentBinding| copy_routed(address, recent);
+    cpu_cache::get_or_insert(&RECENT_BINDINGS, &key(address, ingress)?, |_| true, copy)
+}
+
+#[inline(never)]
+fn copy_routed(address: &Address, recent: &mut RecentBinding) -> bool {
+    maps::routed(address).map(|binding| recent.start(binding)).is_some()
 }
 
 /// As `binding`.

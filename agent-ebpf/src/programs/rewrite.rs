@@ -50,6 +50,20 @@ pub(crate) fn forward(skb: &Skb, packet: &Packet, side: Side, new: &Address) -> 
     update_pseudo_header(skb, packet, delta)
 }
 
+/// Only lowers the hop limit.
+#[inline(always)]
+pub(crate) fn hop(skb: &Skb, packet: &Packet) -> Result<(), Reason> {
+    if packet.is_v6 {
+        skb.edit_ip_header(|ip: &mut Ipv6| ip.hop_limit -= 1)?;
+        skb.update_nic_checksum(Delta::word(ONE_HOP, 0));
+        return Ok(());
+    }
+    skb.edit_ip_header(|ip: &mut Ipv4| {
+        ip.ttl -= 1;
+        ip.checksum = Delta::word(ONE_TTL, 0).applied_to(ip.checksum);
+    })
+}
+
 #[inline(always)]
 fn update_pseudo_header(skb: &Skb, packet: &Packet, delta: Delta) -> Result<(), Reason> {
     match checksum_at(packet) {

@@ -6,7 +6,7 @@
 //! sees, and `backend_egress` sees many that are not ours.
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_RECOMPUTE_CSUM},
+    bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM},
     helpers,
     programs::TcContext,
 };
@@ -14,6 +14,8 @@ use bytemuck::Pod;
 use mooring_ebpf::{Reason, headers::ETHERNET_LEN};
 
 use crate::checksum::Delta;
+
+const PACKET_HOST: u32 = 0;
 
 pub(crate) struct Skb(TcContext);
 
@@ -50,8 +52,41 @@ impl Skb {
     /// Whether the frame was sent to this interface's own MAC.
     #[inline(always)]
     pub(crate) fn is_for_host(&self) -> bool {
-        const PACKET_HOST: u32 = 0;
         self.field(|skb| &skb.pkt_type) == PACKET_HOST
+    }
+
+    /// Has the next interface take the frame for its own, whatever the last one took it for.
+    #[inline(always)]
+    pub(crate) fn take_for_host(&self) {
+        // It refuses only types that no received frame has.
+        let _ = self.0.change_type(PACKET_HOST);
+    }
+
+    /// Prepares to have the frame arrive at the far end of a veth. It happens only if the program's verdict says so.
+    #[inline(always)]
+    pub(crate) fn redirect_to_peer(&self, veth: u32) {
+        // SAFETY: the helper takes no pointer.
+        unsafe { helpers::bpf_redirect_peer(veth, 0) };
+    }
+
+    /// The same, for an interface of the node.
+    #[inline(always)]
+    pub(crate) fn redirect_to_ingress(&self, interface: u32) {
+        // SAFETY: the helper takes no pointer.
+        unsafe { helpers::bpf_redirect(interface, BPF_F_INGRESS.into()) };
+    }
+
+    /// Has a copy arrive on this interface again, if there is memory for one.
+    #[inline(always)]
+    pub(crate) fn copy_to_ingress(&self) {
+        let _ = self.0.clone_redirect(self.interface(), BPF_F_INGRESS.into());
+    }
+
+    #[inline(always)]
+    pub(crate) fn resize(&self, len: u32) -> Result<(), Reason> {
+        // SAFETY: the context is valid, and no pointer into the packet outlives the call that made it.
+        let status = unsafe { helpers::bpf_skb_change_tail(self.as_ptr(), len, 0) };
+        if status == 0 { Ok(()) } else { Err(Reason::Exhausted) }
     }
 
     #[inline(always)]

@@ -17,7 +17,11 @@ use prometheus::{
 use tokio::sync::watch::Receiver;
 
 use crate::{
-    datapath::{fastpath::FlowTable, flows::Losses, netfilter::conntrack},
+    datapath::{
+        fastpath::{FlowTable, Object},
+        flows::Losses,
+        netfilter::conntrack,
+    },
     desired::Desired,
     inspect::Inspection,
     plan::{Binding, workload_tag},
@@ -157,11 +161,13 @@ fn describe_flow_tables(registry: &Registry) -> Result<()> {
     let capacity = gauge(registry, "mooring_agent_max_flows", "The size of each flow table.", &["table"])?;
     let conntrack = conntrack::usage().map(|(used, size)| ("conntrack", used, size));
     // The nftables datapath has no such table.
-    let in_ebpf = FlowTable::open().into_iter().flat_map(|table| {
+    let in_ebpf = FlowTable::open(Object::FastPath).into_iter().flat_map(|table| {
         let parts = ["confirmed", "transient"].into_iter().zip(table.usage());
         parts.map(move |(name, used)| (name, used as u32, table.max_flows()))
     });
-    for (table, entries, size) in in_ebpf.chain(conntrack) {
+    let routed = FlowTable::open(Object::Routed).ok();
+    let routed = routed.map(|table| ("routed", table.usage().iter().sum::<u64>() as u32, table.max_flows()));
+    for (table, entries, size) in in_ebpf.chain(routed).chain(conntrack) {
         used.with_label_values(&[table]).set(i64::from(entries));
         capacity.with_label_values(&[table]).set(i64::from(size));
     }

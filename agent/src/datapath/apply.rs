@@ -34,9 +34,11 @@ pub(crate) struct Dataplane<K> {
     wanted: Arc<Plan>,
     pub(super) elements: Delta<Element>,
     pub(super) entries: Delta<Entry>,
+    /// Those of [`Object::Routed`].
+    pub(super) routed: Delta<Entry>,
     /// The last reading, less what has moved into the deltas, and with the writes since.
     pub(super) actual: Reading,
-    /// What translates outside peers' packets: the eBPF maps or nftables.
+    /// What serves outside peers' packets: the eBPF maps or nftables.
     pub(crate) held: Arc<Bindings>,
     pub(super) in_netfilter: Arc<Bindings>,
     /// False until the first reading, and after a failure.
@@ -60,6 +62,7 @@ impl<K: Kernel> Dataplane<K> {
             wanted: Arc::default(),
             elements: Delta::default(),
             entries: Delta::default(),
+            routed: Delta::default(),
             actual: Reading::default(),
             held: Arc::default(),
             in_netfilter: Arc::default(),
@@ -91,6 +94,11 @@ impl<K: Kernel> Dataplane<K> {
             Datapath::Ebpf => entries::bindings(&reading.entries).into(),
             Datapath::Nftables => self.in_netfilter.clone(),
         };
+        let mut routed = entries::bindings(&reading.routed);
+        if !routed.is_empty() {
+            Arc::make_mut(&mut self.held).append(&mut routed);
+        }
+        self.routed.observe(mem::take(&mut reading.routed));
         self.elements.observe(mem::take(&mut reading.tables.elements));
         self.entries.observe(mem::take(&mut reading.entries));
         self.actual = reading;
@@ -104,8 +112,19 @@ impl<K: Kernel> Dataplane<K> {
         self.generation += 1;
         self.kernel.write(Write::RemoveFastPath(&self.held), plan)?;
         self.datapath = Datapath::Nftables;
-        (self.wanted, self.elements, self.entries, self.adopted) = Default::default();
+        (self.wanted, self.elements, self.entries, self.routed, self.adopted) = Default::default();
         Ok(())
+    }
+
+    /// Says whether anything changed, so that the host must be read again.
+    pub(crate) async fn set_router_link(&mut self, mtu: Option<u32>, host: &Host) -> Result<bool> {
+        let objects = self.kernel.objects();
+        let outcome = self.kernel.set_router_link(mtu, host).await;
+        if objects != self.kernel.objects() {
+            self.is_known = false;
+            self.generation += 1;
+        }
+        outcome
     }
 
     /// Programs hooks, maps, routes and announcements in that order, and withdraws in reverse.
@@ -136,6 +155,10 @@ impl<K: Kernel> Dataplane<K> {
         errors
     }
 
+    fn delta(&mut self, object: Object) -> &mut Delta<Entry> {
+        if object == Object::Routed { &mut self.routed } else { &mut self.entries }
+    }
+
     /// Tells the deltas what has changed since the last plan.
     fn want(&mut self, plan: &Arc<Plan>) {
         let (earlier, datapath) = (mem::replace(&mut self.wanted, plan.clone()), self.datapath);
@@ -145,11 +168,12 @@ impl<K: Kernel> Dataplane<K> {
         let encode = |all: &[Backend]| all.iter().flat_map(|it| elements::of_backend(it, datapath)).collect();
         self.elements.replace(elements::shared(&earlier), elements::shared(plan));
         self.elements.replace(encode(&old), encode(&new));
-        if let Some(object) = self.kernel.object() {
+        // The programs for routed addresses may be loaded later.
+        for object in self.kernel.objects().into_iter().chain([Object::Routed]).dedup() {
             let encode =
                 |all: &[Backend]| all.iter().flat_map(|it| entries::of_backend(object, it)).collect();
-            self.entries.replace(entries::shared(object, &earlier), entries::shared(object, plan));
-            self.entries.replace(encode(&old), encode(&new));
+            self.delta(object).replace(entries::shared(object, &earlier), entries::shared(object, plan));
+            self.delta(object).replace(encode(&old), encode(&new));
         }
         for Binding { address, backend, egress, suspended, filter, .. } in
             new.iter().flat_map(|it| &it.bindings)
@@ -169,7 +193,7 @@ impl<K: Kernel> Dataplane<K> {
         }
         self.install_rules(plan).await?;
         self.retire(plan)?;
-        if let Some(object) = self.kernel.object() {
+        for object in self.kernel.objects() {
             self.apply_ebpf(object, plan, host, errors)?;
         }
         self.apply_elements(plan)?;
@@ -181,7 +205,7 @@ impl<K: Kernel> Dataplane<K> {
             self.actual.survey.cozy_proxy = None;
             self.adopted.clear();
         }
-        let arrived = select(&plan.bindings, |binding| !self.adopted.contains(&binding.address));
+        let arrived = select(&plan.bindings, |it| !it.is_routed() && !self.adopted.contains(&it.address));
         if !arrived.is_empty() {
             self.kernel.write(Write::AdoptFlows(&arrived), plan)?;
         }
@@ -200,6 +224,7 @@ impl<K: Kernel> Dataplane<K> {
             datapath: self.datapath,
             routes_by_source: plan.routes_by_source,
             guards_bridges,
+            guards_routed: !plan.ranges.routed.is_empty(),
             idle,
         };
         let (script, tables) = (ruleset.digest(), &self.actual.tables);
@@ -231,8 +256,10 @@ impl<K: Kernel> Dataplane<K> {
 
         let binds =
             |entry: &Entry| matches!(*entry, Entry::Binding(address, _) if ending.contains(&address.into()));
-        let remove = self.entries.pending.remove.extract_if(.., binds).collect();
-        self.write(Write::Entries(&Changes { remove, ..Changes::default() }), plan)?;
+        for object in self.kernel.objects() {
+            let remove = self.delta(object).pending.remove.extract_if(.., binds).collect();
+            self.write(Write::Entries(object, &Changes { remove, ..Changes::default() }), plan)?;
+        }
         let suspension =
             Changes { add: ending.iter().copied().map(Element::suspension).collect(), ..Changes::default() };
         self.write(Write::Elements(&suspension, &BTreeSet::new()), plan)?;
@@ -255,16 +282,16 @@ impl<K: Kernel> Dataplane<K> {
                 Err(error) => errors.push(error),
             }
         }
-        let changes = mem::take(&mut self.entries.pending);
+        let changes = mem::take(&mut self.delta(object).pending);
         if !changes.is_empty() {
             let new_backends = entries::new_backends(&changes);
             if !new_backends.is_empty() {
                 let newcomers = select(&plan.bindings, |binding| new_backends.contains(&binding.backend));
                 self.write(Write::SpareFlows(&newcomers), plan)?;
             }
-            self.write(Write::Entries(&changes), plan)?;
+            self.write(Write::Entries(object, &changes), plan)?;
         }
-        for hook in &self.actual.hooks - &hooks {
+        for hook in (&self.actual.hooks - &hooks).into_iter().filter(|hook| hook.belongs_to(object)) {
             self.actual.hooks.remove(&hook);
             errors.extend(self.write(Write::Detach(hook), plan).err());
         }

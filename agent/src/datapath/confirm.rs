@@ -28,6 +28,8 @@ pub(crate) struct Confirmation {
     pub(crate) remnants: BTreeSet<IpAddr>,
     /// Why the node's own network would keep traffic from an address, however well it is programmed.
     pub(crate) obstacles: BTreeMap<IpAddr, String>,
+    /// The routed addresses that their guests have not used yet.
+    pub(crate) unconfigured: BTreeSet<IpAddr>,
 }
 
 impl<K: Kernel> Dataplane<K> {
@@ -42,18 +44,26 @@ impl<K: Kernel> Dataplane<K> {
             let mut elements = elements::of_binding(binding, self.datapath).into_iter();
             has_rules && !elements.any(|element| self.elements.pending.add.contains(&element))
         };
-        let in_fast_path = |binding: &Binding| {
+        let in_ebpf = |binding: &Binding| {
             let backend = &backends[&binding.backend];
             let mut entries = entries::of_binding(binding, backend).into_iter();
-            let hooks = backend.access.interface.map(|index| Hook::of_backend_interface(index, host));
+            let (hooks, delta) = match binding.routed {
+                Some(routed) => (Some(Hook::of_guest(routed.veth, host)), &self.routed),
+                None => {
+                    (backend.access.interface.map(|it| Hook::of_backend_interface(it, host)), &self.entries)
+                }
+            };
             hooks.is_some_and(|hooks| hooks.iter().all(|hook| self.actual.hooks.contains(hook)))
-                && !entries.any(|entry| self.entries.pending.add.contains(&entry))
+                && !entries.any(|entry| delta.pending.add.contains(&entry))
         };
-        let is_translated = |it| in_netfilter(it) && (self.datapath != Datapath::Ebpf || in_fast_path(it));
+        let is_served = |it: &Binding| match it.is_routed() {
+            true => has_rules && in_ebpf(it),
+            false => in_netfilter(it) && (self.datapath != Datapath::Ebpf || in_ebpf(it)),
+        };
         let misrouted: BTreeSet<_> = plan.routing.differences(&host.ours).collect();
         let is_held = |address: &IpAddr| {
             let is_host_rule = |rule: &Rule| rule.table == HOST_TABLE && rule.source.contains(address);
-            plan.bindings.get(address).is_none_or(is_translated)
+            plan.bindings.get(address).is_none_or(is_served)
                 && !misrouted.contains(address)
                 && host.ours.rules.iter().any(is_host_rule)
         };
@@ -63,6 +73,6 @@ impl<K: Kernel> Dataplane<K> {
         let routed = host.ours.routes.iter().map(|route| route.destination.addr());
         let present = translated.chain(routed).chain(host.ours.proxies.iter().map(|proxy| proxy.address));
         let remnants = present.filter(|&it| !plan.serves(it) || unconfirmed.contains(&it)).collect();
-        Confirmation { errors, unconfirmed, remnants, obstacles: BTreeMap::new() }
+        Confirmation { errors, unconfirmed, remnants, ..Confirmation::default() }
     }
 }

@@ -17,15 +17,18 @@ use super::{
     routing::Phase,
 };
 use crate::{
-    host::{Host, Index, Routing, Sandboxes},
+    host::{Host, Index, Link, ROUTER_LINK, Routing, Sandboxes},
     plan::{Bindings, Plan},
 };
+
+const ROUTER_ENDS: [Index; 2] = [90, 91];
 
 #[derive(Clone, Default)]
 pub(crate) struct Fake {
     pub(crate) host: Host,
     pub(crate) state: Reading,
     pub(crate) object: Option<Object>,
+    pub(crate) has_routed_programs: bool,
     /// The name of each write, with how many items it changed.
     pub(crate) log: Vec<(&'static str, usize)>,
     /// The name of the writes that fail.
@@ -58,8 +61,8 @@ impl Kernel for Fake {
         self.host.forwarding.clone()
     }
 
-    fn object(&self) -> Option<Object> {
-        self.object
+    fn objects(&self) -> Vec<Object> {
+        self.object.into_iter().chain(self.has_routed_programs.then_some(Object::Routed)).collect()
     }
 
     /// The reading is of now, and arrives later.
@@ -90,8 +93,12 @@ impl Kernel for Fake {
             Write::RemoveCozyProxy => state.survey.cozy_proxy = None,
             Write::Attach(hook, _) => ensure!(state.hooks.insert(hook), "attached already"),
             Write::Detach(hook) => ensure!(state.hooks.remove(&hook), "not attached"),
-            Write::Entries(changes) => items = change(&mut state.entries, changes)?,
-            Write::RemoveFastPath(_) => (state.entries, state.hooks, self.object) = Default::default(),
+            Write::Entries(Object::Routed, changes) => items = change(&mut state.routed, changes)?,
+            Write::Entries(_, changes) => items = change(&mut state.entries, changes)?,
+            Write::RemoveFastPath(_) => {
+                (state.entries, self.object) = Default::default();
+                state.hooks.retain(|hook| hook.belongs_to(Object::Routed));
+            }
             Write::EndFlows(_) | Write::SpareFlows(_) | Write::AdoptFlows(_) => {}
         }
         self.log.push((name, items));
@@ -121,6 +128,21 @@ impl Kernel for Fake {
         let items = before.differences(ours).count();
         self.log.extend((items > 0).then_some((name, items)));
         Vec::new()
+    }
+
+    async fn set_router_link(&mut self, mtu: Option<u32>, _: &Host) -> Result<bool> {
+        let changes = self.host.links.get(&ROUTER_ENDS[0]).map(|link| link.mtu) != mtu;
+        self.has_routed_programs |= mtu.is_some();
+        for (index, name) in ROUTER_ENDS.into_iter().zip(ROUTER_LINK) {
+            let link = |mtu| (index, Link { name: name.into(), is_up: true, mtu, ..Link::default() });
+            self.host.links.remove(&index);
+            self.host.links.extend(mtu.map(link));
+        }
+        Ok(changes)
+    }
+
+    fn greet_guests(&mut self, _: &Plan) -> Result<BTreeSet<IpAddr>> {
+        Ok(BTreeSet::new())
     }
 
     fn share_flows(&self, _: Arc<Bindings>, _: &Plan) {}

@@ -27,6 +27,8 @@ pub(crate) struct Reading {
     pub(super) tables: Tables,
     pub(super) survey: Survey,
     pub(super) entries: BTreeSet<Entry>,
+    /// Those of [`Object::Routed`].
+    pub(super) routed: BTreeSet<Entry>,
     pub(super) hooks: BTreeSet<Hook>,
 }
 
@@ -40,7 +42,7 @@ pub(crate) enum Write<'a> {
     RemoveCozyProxy,
     Attach(Hook, &'a Host),
     Detach(Hook),
-    Entries(&'a Changes<Entry>),
+    Entries(Object, &'a Changes<Entry>),
     /// Takes the fast path off the node. The flows of these bindings go to conntrack with the next `AdoptFlows`.
     RemoveFastPath(&'a Arc<Bindings>),
     /// Ends every flow through these addresses. None is taken in for them afterwards.
@@ -58,7 +60,7 @@ pub(crate) trait Kernel {
     /// The families that the node forwards. No event tells of a change.
     fn forwarding(&self) -> BTreeSet<Family>;
     /// Which eBPF programs the node has.
-    fn object(&self) -> Option<Object>;
+    fn objects(&self) -> Vec<Object>;
     /// Starts a reading, which goes on beside whatever the caller does next.
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>>;
     /// Which of these interfaces has another program's tc hook where the fast path would take its packets.
@@ -70,6 +72,11 @@ pub(crate) trait Kernel {
     fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()>;
     /// Makes one phase of the way from `host.ours` to `wanted`. Tries all, and returns what failed.
     async fn write_routing(&mut self, phase: Phase, host: &Host, wanted: &Routing) -> Vec<Error>;
+    /// Readies the node for routed addresses: loads their programs, and gives the router link this MTU.
+    /// With none, removes the link. Says whether anything changed, and so must be read again.
+    async fn set_router_link(&mut self, mtu: Option<u32>, host: &Host) -> Result<bool>;
+    /// Tells the guests what they need to know, and asks for their addresses. Returns those that no guest has used yet.
+    fn greet_guests(&mut self, plan: &Plan) -> Result<BTreeSet<IpAddr>>;
     /// Once this returns, flows are listed and taken in from other nodes only for these bindings.
     fn share_flows(&self, bindings: Arc<Bindings>, plan: &Plan);
 }

@@ -4,20 +4,21 @@ use std::{
     cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use aya::util::KernelVersion;
 use futures::{FutureExt, future::BoxFuture};
+use itertools::Itertools;
 use mooring_api::{Family, inspect::Flow, nat::Datapath};
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use super::{
     choice::{self, Choice, Preference},
-    fastpath::{self, BurstCounter, BurstMaps, Hook, Loaded, Object, PinnedMaps, Programs},
+    fastpath::{self, BurstCounter, BurstMaps, Guests, Hook, Loaded, Object, PinnedMaps, Programs},
     flows::{Flows, MAX_LISTED},
     kernel::{Kernel, Reading, Write},
     netfilter::{self, Monitor, Socket, Survey, Tables, survey},
@@ -36,6 +37,10 @@ pub(crate) struct Linux {
     has_bridge_rules: OnceCell<bool>,
     flows: Flows,
     ebpf: Ebpf,
+    /// Loaded for the node's first routed address.
+    routed: Option<(Programs, Guests)>,
+    /// What to load those from, and the size of their flow table.
+    source: (Option<PathBuf>, u32),
     /// The flows of the eBPF datapath, from its removal until conntrack has them.
     orphans: Vec<Flow>,
 }
@@ -63,6 +68,11 @@ impl Ebpf {
         }
     }
 
+    fn remove_others(&self) -> Result<()> {
+        let routed = Object::Routed.is_pinned().then_some(Object::Routed);
+        fastpath::remove_all_but(&self.object().into_iter().chain(routed).collect_vec())
+    }
+
     fn object(&self) -> Option<Object> {
         match self {
             Self::FastPath(_) => Some(Object::FastPath),
@@ -86,7 +96,7 @@ impl Linux {
         let mut choice = choice::choose(preference, earlier.as_ref(), KernelVersion::current()?);
         let mut programs = None;
         if choice.datapath == Datapath::Ebpf {
-            match Programs::load(ebpf_object, max_flows) {
+            match Programs::load(Object::FastPath, ebpf_object, max_flows) {
                 Ok(loaded) => programs = Some(loaded),
                 Err(error) if preference == Preference::Auto && earlier.is_none() => {
                     warn!("{error:#}");
@@ -97,25 +107,48 @@ impl Linux {
         }
         let ebpf = programs.map(Box::new).map(Ebpf::FastPath).map_or_else(Ebpf::beside_nftables, Ok)?;
         // Only now, so that programs which fail to load leave the old datapath working.
-        fastpath::remove_all_but(ebpf.object())?;
+        ebpf.remove_others()?;
         if earlier.is_some_and(|earlier| earlier.datapath != choice.datapath) {
             netfilter::remove_with_flows()?;
         }
         choice.save();
         let router = Router { netlink: Netlink::open()?, sysctls };
         let monitor = Monitor::start(&nftables)?;
-        Ok((
-            Self {
-                router,
-                nftables,
-                monitor,
-                has_bridge_rules: OnceCell::new(),
-                flows,
-                ebpf,
-                orphans: Vec::new(),
-            },
-            choice,
-        ))
+        let mut linux = Self {
+            router,
+            nftables,
+            monitor,
+            has_bridge_rules: OnceCell::new(),
+            flows,
+            ebpf,
+            routed: None,
+            source: (ebpf_object.map(Path::to_owned), max_flows),
+            orphans: Vec::new(),
+        };
+        if Object::Routed.is_pinned() {
+            linux.load_routed()?;
+        }
+        Ok((linux, choice))
+    }
+
+    fn load_routed(&mut self) -> Result<()> {
+        let (file, max_flows) = &self.source;
+        self.routed = Some((Programs::load(Object::Routed, file.as_deref(), *max_flows)?, Guests::open()?));
+        Ok(())
+    }
+
+    /// Those that have a flow table.
+    fn all_programs(&self) -> impl Iterator<Item = &Programs> {
+        let fast_path = if let Ebpf::FastPath(programs) = &self.ebpf { Some(&**programs) } else { None };
+        fast_path.into_iter().chain(self.routed.iter().map(|(programs, _)| programs))
+    }
+
+    fn all_loaded(&mut self) -> impl Iterator<Item = &mut Loaded> {
+        self.ebpf.loaded().into_iter().chain(self.routed.iter_mut().map(|(programs, _)| &mut programs.loaded))
+    }
+
+    fn owner_of(&mut self, hook: Hook) -> Result<&mut Loaded> {
+        self.all_loaded().find(|it| hook.belongs_to(it.object)).context("the program is not loaded")
     }
 
     fn datapath(&self) -> Datapath {
@@ -129,7 +162,8 @@ impl Kernel for Linux {
         // Asking loads a module, which a node without a bridge has no use for.
         let lacks_bridge_rules = host.links.values().any(|link| link.is_bridge)
             && !self.has_bridge_rules.get_or_init(|| netfilter::has_bridge_family(&self.nftables));
-        Ok(Host { forwarding: self.forwarding(), lacks_bridge_rules, ..host })
+        let lacks_tcx = !choice::has_tcx(KernelVersion::current()?);
+        Ok(Host { forwarding: self.forwarding(), lacks_bridge_rules, lacks_tcx, ..host })
     }
 
     async fn read_sandboxes(&self, host: &Host) -> Result<Sandboxes> {
@@ -140,21 +174,23 @@ impl Kernel for Linux {
         self.router.sysctls.forwarding()
     }
 
-    fn object(&self) -> Option<Object> {
-        self.ebpf.object()
+    fn objects(&self) -> Vec<Object> {
+        self.ebpf.object().into_iter().chain(self.routed.as_ref().map(|_| Object::Routed)).collect()
     }
 
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>> {
-        let (object, hooks) = (self.object(), self.ebpf.loaded().map(Loaded::adopt_pins).transpose());
+        let (object, has_routed) = (self.ebpf.object(), self.routed.is_some());
+        let hooks: Result<_> = self.all_loaded().map(Loaded::adopt_pins).flatten_ok().collect();
         let reading = spawn_blocking(move || {
             let socket = Socket::open()?;
             Ok(Reading {
                 tables: Tables::read(&socket)?,
                 survey: Survey::take(&socket)?,
-                hooks: hooks?.unwrap_or_default(),
+                hooks: hooks?,
+                routed: if has_routed { PinnedMaps::open(Object::Routed)?.read()? } else { BTreeSet::new() },
                 entries: match object {
-                    Some(Object::FastPath) => PinnedMaps::open()?.read()?,
                     Some(Object::Bursts) => BurstMaps::open()?.read()?,
+                    Some(object) => PinnedMaps::open(object)?.read()?,
                     None => BTreeSet::new(),
                 },
             })
@@ -163,8 +199,7 @@ impl Kernel for Linux {
     }
 
     async fn find_shared_ingress(&self, interfaces: &BTreeSet<Index>) -> Result<Option<Index>> {
-        if interfaces.is_empty() || matches!(&self.ebpf, Ebpf::FastPath(it) if it.loaded.has_just_detached())
-        {
+        if interfaces.is_empty() || self.all_programs().any(|it| it.loaded.has_just_detached()) {
             return Ok(None);
         }
         let with_qdisc = self.router.netlink.with_ingress_qdisc().await?;
@@ -189,25 +224,26 @@ impl Kernel for Linux {
                 self.monitor.around(changes.add.len() + changes.remove.len(), apply)
             }
             (Write::RemoveCozyProxy, _) => survey::remove_cozy_proxy(&self.nftables),
-            (Write::Attach(hook, host), ebpf) => ebpf.loaded().map_or(Ok(()), |it| it.attach(hook, host)),
-            (Write::Detach(hook), ebpf) => ebpf.loaded().map_or(Ok(()), |it| it.detach(hook)),
-            (Write::Entries(changes), Ebpf::FastPath(programs)) => programs.maps.apply(changes),
-            (Write::Entries(changes), Ebpf::Bursts(counter)) => counter.maps.apply(changes),
-            (Write::Entries(_), Ebpf::None) => Ok(()),
+            (Write::Attach(hook, host), _) => self.owner_of(hook)?.attach(hook, host),
+            (Write::Detach(hook), _) => self.owner_of(hook)?.detach(hook),
+            (Write::Entries(Object::Routed, changes), _) => {
+                self.routed.iter_mut().try_for_each(|(programs, _)| programs.maps.apply(changes))
+            }
+            (Write::Entries(_, changes), Ebpf::FastPath(programs)) => programs.maps.apply(changes),
+            (Write::Entries(_, changes), Ebpf::Bursts(counter)) => counter.maps.apply(changes),
+            (Write::Entries(..), Ebpf::None) => Ok(()),
             (Write::RemoveFastPath(held), _) => {
                 let next = Ebpf::beside_nftables()?;
                 self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges);
                 self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED)?;
                 self.flows.serve(Datapath::Nftables, held.clone(), &plan.ranges);
-                fastpath::remove_all_but(next.object())?;
+                next.remove_others()?;
                 self.ebpf = next;
                 Ok(())
             }
-            (Write::EndFlows(addresses), ebpf) => {
+            (Write::EndFlows(addresses), _) => {
                 self.flows.end(addresses, plan)?;
-                if let Ebpf::FastPath(programs) = ebpf {
-                    programs.sweeper.sweep_soon();
-                }
+                self.all_programs().for_each(|programs| programs.sweeper.sweep_soon());
                 Ok(())
             }
             (Write::SpareFlows(newcomers), _) => self.flows.spare(newcomers, plan),
@@ -221,6 +257,18 @@ impl Kernel for Linux {
 
     async fn write_routing(&mut self, phase: Phase, host: &Host, wanted: &Routing) -> Vec<Error> {
         self.router.apply(phase, host, wanted).await
+    }
+
+    async fn set_router_link(&mut self, mtu: Option<u32>, host: &Host) -> Result<bool> {
+        let loads = mtu.is_some() && self.routed.is_none();
+        if loads {
+            self.load_routed()?;
+        }
+        Ok(self.router.set_link(mtu, host).await? || loads)
+    }
+
+    fn greet_guests(&mut self, plan: &Plan) -> Result<BTreeSet<IpAddr>> {
+        self.routed.as_mut().map_or(Ok(BTreeSet::new()), |(_, guests)| guests.greet(plan))
     }
 
     fn share_flows(&self, bindings: Arc<Bindings>, plan: &Plan) {

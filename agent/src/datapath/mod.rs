@@ -13,6 +13,7 @@ mod delta;
 pub(crate) mod fake;
 pub(crate) mod fastpath;
 pub(crate) mod flows;
+mod frames;
 mod kernel;
 mod linux;
 pub(crate) mod netfilter;

@@ -31,7 +31,7 @@ pub(crate) const PROTOCOL: RouteProtocol = RouteProtocol::Other(109);
 
 const LOCAL_TABLE: u32 = 255;
 
-pub(crate) struct Netlink(pub(super) Handle);
+pub(crate) struct Netlink(pub(crate) Handle);
 
 /// What the kernel would do with a packet.
 #[derive(Clone, Debug, PartialEq)]
@@ -247,11 +247,13 @@ fn link(message: LinkMessage) -> Link {
     let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
     let is_running = message.header.flags.contains(LinkFlags::Running);
     let is_noarp = message.header.flags.contains(LinkFlags::Noarp);
-    let mut link = Link { is_running, is_noarp, ..Link::default() };
+    let mut link =
+        Link { is_up: message.header.flags.contains(LinkFlags::Up), is_running, is_noarp, ..Link::default() };
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Address(mac) if is_ethernet => link.mac = mac.try_into().ok(),
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::CarrierChanges(count) => link.carrier_changes = count,
             LinkAttribute::LinkNetNsId(id) => link.far_namespace = Some(id),
             LinkAttribute::Controller(index) => link.controller = Some(index),

@@ -30,6 +30,9 @@ const DEFAULT_PREFIX_LEN: u8 = 3;
 pub(crate) type Index = u32;
 pub(crate) type Mac = [u8; 6];
 
+/// The near and far ends of the router link: the veth pair by which the node's stack reaches routed addresses.
+pub(crate) const ROUTER_LINK: [&str; 2] = ["mooring0", "mooring0-far"];
+
 /// The loopback interface has this index in every network namespace.
 pub(crate) const LOOPBACK: Index = 1;
 
@@ -45,6 +48,8 @@ pub(crate) struct Host {
     pub(crate) forwarding: BTreeSet<Family>,
     /// Whether the kernel was built without nftables for bridges.
     pub(crate) lacks_bridge_rules: bool,
+    /// Whether the kernel is too old for the eBPF programs.
+    pub(crate) lacks_tcx: bool,
     pub(crate) ours: Routing,
 }
 
@@ -53,7 +58,9 @@ pub(crate) struct Link {
     pub(crate) name: String,
     /// Only Ethernet interfaces have one.
     pub(crate) mac: Option<Mac>,
+    pub(crate) is_up: bool,
     pub(crate) is_running: bool,
+    pub(crate) mtu: u32,
     /// Shows a loss of carrier that was over before the link was read.
     pub(crate) carrier_changes: u32,
     pub(crate) is_bridge: bool,
@@ -167,6 +174,12 @@ impl Host {
         self.links.get(&index).map_or_else(|| format!("#{index}"), |link| link.name.clone())
     }
 
+    /// The near and far ends, if both are up.
+    pub(crate) fn router_link(&self) -> Option<[Index; 2]> {
+        let [near, far] = ROUTER_LINK.map(|name| self.index_of(name).filter(|it| self.links[it].is_up));
+        Some([near?, far?])
+    }
+
     /// The addresses of every interface.
     pub(crate) fn addresses(&self) -> impl Iterator<Item = &IpNet> {
         self.links.values().flat_map(|link| &link.addresses)
@@ -220,6 +233,13 @@ impl Host {
         routes.map(|(_, route)| route).filter(|route| self.is_in_use(route.table))
     }
 
+    /// The routes that are narrower than a default route, in every table that is in use.
+    pub(crate) fn narrow_routes(&self) -> impl Iterator<Item = (IpNet, &ForeignRoute)> {
+        let narrow = self.routes.iter().filter(|(net, _)| net.prefix_len() > DEFAULT_PREFIX_LEN);
+        let routes = narrow.flat_map(|(&net, routes)| routes.iter().map(move |route| (net, route)));
+        routes.filter(|(_, route)| self.is_in_use(route.table))
+    }
+
     /// The tables that route all that leaves from `source`, in the order in which they are tried.
     pub(crate) fn tables_for(&self, source: IpAddr) -> impl Iterator<Item = u32> {
         let rules = self.rules.iter().filter(move |rule| rule.is_plain && rule.source.contains(&source));
@@ -245,11 +265,10 @@ impl Routing {
         routed.chain(self.proxies.symmetric_difference(&other.proxies).map(|proxy| proxy.address))
     }
 
-    /// The routes to one address, in any table.
+    /// The routes to one address, or to the prefix that starts with it, in any table.
     pub(crate) fn routes_to(&self, address: IpAddr) -> impl Iterator<Item = &Route> {
-        let destination = address.into();
-        let first = Route { destination, table: 0, hop: None };
-        self.routes.range(first..).take_while(move |route| route.destination == destination)
+        let first = Route { destination: IpNet::new_assert(address, 1), table: 0, hop: None };
+        self.routes.range(first..).take_while(move |route| route.destination.addr() == address)
     }
 
     /// Where an address's host route leads.

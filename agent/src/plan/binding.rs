@@ -7,9 +7,12 @@ use mooring_api::{
     egress::EgressRule,
     filter::Filter,
     nat::{Entry, Workload},
+    routed::Allocation,
 };
 use mooring_ebpf::Tag;
 use sha2::{Digest, Sha256};
+
+use crate::host::Index;
 
 /// By public address.
 pub(crate) type Bindings = BTreeMap<IpAddr, Binding>;
@@ -17,7 +20,9 @@ pub(crate) type Bindings = BTreeMap<IpAddr, Binding>;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Binding {
     pub(crate) address: IpAddr,
+    /// Of a routed address, the address itself.
     pub(crate) backend: IpAddr,
+    pub(crate) routed: Option<Routed>,
     /// Differs for each holder of the address.
     pub(crate) tag: Tag,
     pub(crate) workload: Tag,
@@ -31,12 +36,21 @@ pub(crate) struct Binding {
     pub(crate) migrating: bool,
 }
 
+/// What only a routed address has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Routed {
+    pub(crate) prefix_length: Option<u8>,
+    /// Its pod's, by which alone its packets come and go.
+    pub(crate) veth: Index,
+}
+
 impl Binding {
     pub(crate) fn new(workload: &Workload, entry: &Entry, backend: IpAddr) -> Self {
         let Workload { namespace, uid, .. } = workload;
         Self {
             address: entry.address,
             backend,
+            routed: None,
             tag: tag(format!("{}/{}/{namespace}/{uid}", entry.address, entry.service.uid)),
             workload: workload_tag(workload),
             filter: entry.filter.normalised(Family::of(entry.address)),
@@ -53,6 +67,7 @@ impl Binding {
         Self {
             address,
             backend,
+            routed: None,
             tag,
             workload,
             filter: Filter::default(),
@@ -61,6 +76,14 @@ impl Binding {
             suspended: false,
             migrating: false,
         }
+    }
+
+    pub(crate) fn is_routed(&self) -> bool {
+        self.routed.is_some()
+    }
+
+    pub(crate) fn allocation(&self) -> Allocation {
+        Allocation::new(self.address, self.routed.and_then(|it| it.prefix_length))
     }
 
     /// Whether flows opened under `self` may go on under `next`.

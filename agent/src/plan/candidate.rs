@@ -12,10 +12,11 @@ use ahash::AHashMap;
 use mooring_api::{
     Family,
     nat::{Entry, Failure, FailureReason, NATConfigSpec, NATMap},
+    routed::Allocation,
 };
 
 use super::{
-    Access, Binding, Inputs, problems, ranges, refuse, refuse_as_used, reserved,
+    Access, Binding, Inputs, problems, ranges, refuse, refuse_as_used, reserved, routed,
     routing::{self, AddressRouting},
 };
 use crate::{
@@ -94,26 +95,53 @@ struct Context<'a> {
 impl Context<'_> {
     fn candidate(&self, map: &NATMap, entry: &Entry) -> Candidate {
         let (host, family) = (self.inputs.host, Family::of(entry.address));
-        let backend = map.spec.backend(entry);
-        let hop = backend.map(|backend| routing::hop_to_backend(backend, host, self.uplinks)).transpose();
-        let translation = self.translation(map, entry, hop.as_ref().ok().copied().flatten());
+        let (hop, translation) = match map.spec.backend(entry) {
+            Some(_) if entry.delivery.is_routed() => {
+                (routed::hop_inwards(map, entry, host), self.routed(map, entry).map(Some))
+            }
+            backend => {
+                let hop = backend.map(|it| routing::hop_to_backend(it, host, self.uplinks)).transpose();
+                let translation = self.translation(map, entry, hop.as_ref().ok().copied().flatten());
+                (hop, translation)
+            }
+        };
         let mut routing = AddressRouting::default();
         let mut node_fault =
             hop.and_then(|hop| routing::add_address(&mut routing, self.inputs, map.spec.role, entry, hop));
         if node_fault.is_ok() && !host.forwarding.contains(&family) {
             node_fault = refuse(FailureReason::NodeError, Sysctls::forwarding_advice(family));
         }
-        Candidate { is_public: self.check_public(entry.address), translation, routing, node_fault }
+        Candidate { is_public: self.check_public(entry.allocation()), translation, routing, node_fault }
     }
 
-    fn check_public(&self, address: IpAddr) -> Result<(), Failure> {
-        if let Some(why) = ranges::why_not_public(address, &self.inputs.desired.node.config) {
+    fn check_public(&self, allocation: Allocation) -> Result<(), Failure> {
+        let net = allocation.net();
+        if let Some(why) = ranges::why_not_public(net, &self.inputs.desired.node.config) {
             return refuse(
                 FailureReason::AddressConflict,
-                format!("{address} cannot be a public address: {why}"),
+                format!("{allocation} cannot be a public address: {why}"),
             );
         }
-        self.reserved.get(&address).map_or(Ok(()), |what| refuse_as_used(address, what))
+        let used = self.reserved.range(net.network()..=net.broadcast()).next();
+        used.map_or(Ok(()), |(&address, what)| refuse_as_used(address, what))
+    }
+
+    /// The pod's veth, if it is known.
+    fn pod(&self, map: &NATMap) -> Result<Option<Index>, Failure> {
+        let pod = self.inputs.veths.veth_of(&map.spec);
+        if pod.is_some_and(|veth| !self.inputs.host.links.contains_key(&veth)) {
+            let message = "the pod's interface is gone, so its IP may be another's by now";
+            return refuse(FailureReason::NodeError, message.into());
+        }
+        Ok(pod)
+    }
+
+    fn routed(&self, map: &NATMap, entry: &Entry) -> Result<Translation, Failure> {
+        let host = self.inputs.host;
+        let binding = routed::binding(map, entry, host, self.pod(map)?)?;
+        let (interface, pod) = (host.router_link().map(|[near, _]| near), binding.routed.map(|it| it.veth));
+        let access = Access { interface, pod, is_bridged: false, is_guarded: false };
+        Ok(Translation { binding, access, links: host.links_holding(entry.address).collect() })
     }
 
     fn translation(
@@ -132,11 +160,7 @@ impl Context<'_> {
         if let Some(why) = problems::unsupported_cni(host) {
             return refuse(FailureReason::NodeError, why.into());
         }
-        let pod = self.inputs.veths.veth_of(&map.spec);
-        if pod.is_some_and(|veth| !host.links.contains_key(&veth)) {
-            let message = "the pod's interface is gone, so its IP may be another's by now";
-            return refuse(FailureReason::NodeError, message.into());
-        }
+        let pod = self.pod(map)?;
         let interface = hop.map(|hop| hop.interface);
         let is_bridged =
             interface.and_then(|index| host.links.get(&index)).is_some_and(|link| link.is_bridge);

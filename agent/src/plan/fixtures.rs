@@ -56,7 +56,15 @@ impl Node {
         let addresses = vec![address.parse().unwrap()];
         self.host.links.insert(
             index,
-            Link { name: name.into(), mac: Some([2; 6]), is_running: true, addresses, ..Link::default() },
+            Link {
+                name: name.into(),
+                mac: Some([2; 6]),
+                is_up: true,
+                is_running: true,
+                mtu: 1500,
+                addresses,
+                ..Link::default()
+            },
         );
     }
 

@@ -8,6 +8,7 @@ pub(crate) mod fixtures;
 mod problems;
 mod ranges;
 mod reserved;
+mod routed;
 mod routing;
 pub(crate) mod takeover;
 #[cfg(test)]
@@ -22,7 +23,7 @@ use std::{
 };
 
 use ahash::{AHashMap, AHashSet};
-pub(crate) use binding::{Binding, Bindings, select, tag, workload_tag};
+pub(crate) use binding::{Binding, Bindings, Routed, select, tag, workload_tag};
 pub(crate) use candidate::Cache;
 use candidate::{Candidate, Translation};
 pub(crate) use dad::Dad;
@@ -37,6 +38,7 @@ use mooring_ebpf::Tag;
 pub(crate) use problems::node_problems;
 pub(crate) use ranges::Ranges;
 pub(crate) use reserved::{in_use_by, reserved};
+pub(crate) use routed::Guest;
 use routing::AddressRouting;
 pub(crate) use uplink::Uplink;
 pub(crate) use veths::VethBindings;
@@ -67,6 +69,10 @@ pub(crate) struct Plan {
     /// Load-balanced addresses: the node attracts their traffic, and others forward it.
     pub(crate) attracted: BTreeSet<IpAddr>,
     pub(crate) backends: BTreeMap<IpAddr, Access>,
+    /// The pods that hold routed addresses, by their veths.
+    pub(crate) guests: BTreeMap<Index, Guest>,
+    /// The MTU that the router link is to have, if the node needs that link.
+    pub(crate) router_mtu: Option<u32>,
     /// Where an address waits for duplicate address detection. Until then it is not served at all.
     pub(crate) tentative: BTreeSet<Proxy>,
     pub(crate) uplinks: BTreeSet<Index>,
@@ -134,7 +140,8 @@ pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
     plan.uplinks.extend(taken.links.difference(&plan.backend_interfaces()));
     plan.ethernet_uplinks =
         plan.uplinks.iter().copied().filter(|&index| inputs.host.is_ethernet(index)).collect();
-    plan.ranges = Ranges::new(&inputs.desired.node.config, inputs.host, plan.bindings.keys().copied());
+    plan.ranges = Ranges::new(&inputs.desired.node.config, inputs.host, &plan.bindings);
+    routed::add_guests(&mut plan, inputs);
     let served = inputs.desired.node.config.served_ranges.iter().map(IpNet::addr);
     plan.families = plan.addresses().chain(served).map(Family::of).dedup().collect();
     routing::remove_idle_host_rules(&mut plan);
@@ -153,6 +160,8 @@ struct Taken<'a> {
     routing: AddressRouting,
     /// The workload that each backend belongs to.
     backends: AHashMap<IpAddr, Tag>,
+    /// How many routed prefixes each workload has.
+    prefixes: AHashMap<Tag, usize>,
     /// The interfaces whose link holds a translated address.
     links: BTreeSet<Index>,
 }
@@ -176,8 +185,11 @@ fn by_precedence<'a>(
 }
 
 impl Plan {
+    /// Those of the translated addresses.
     pub(crate) fn backend_interfaces(&self) -> BTreeSet<Index> {
-        self.backends.values().filter_map(|access| access.interface).dedup().collect()
+        // Only a routed address is its own backend.
+        let translated = self.backends.iter().filter(|(backend, _)| !self.bindings.contains_key(backend));
+        translated.filter_map(|(_, access)| access.interface).dedup().collect()
     }
 
     pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -235,6 +247,9 @@ impl Plan {
                     format!("another workload's NATMap on this node still has the backend {backend}");
                 return refuse(FailureReason::AddressConflict, message);
             }
+            if binding.allocation().prefix_length().is_some() {
+                routed::take_prefix(taken.prefixes.entry(binding.workload).or_default())?;
+            }
             // While the route is missing, an address that was served is suspended and keeps its flows.
             if access.interface.is_some() || is_held {
                 taken.addresses.insert(address);
@@ -289,8 +304,8 @@ impl Plan {
             let hop = ours.hop_to(binding.address);
             if let Some(hop) = hop.filter(|_| !claimed_backends.contains(&binding.backend)) {
                 let is_bridged = inputs.host.links.get(&hop.interface).is_some_and(|link| link.is_bridge);
-                let access =
-                    Access { interface: Some(hop.interface), pod: None, is_bridged, is_guarded: false };
+                let pod = binding.routed.map(|it| it.veth);
+                let access = Access { interface: Some(hop.interface), pod, is_bridged, is_guarded: false };
                 self.backends.insert(binding.backend, access);
                 taken.links.extend(inputs.host.links_holding(binding.address));
                 Arc::make_mut(&mut self.bindings).insert(binding.address, binding.clone());

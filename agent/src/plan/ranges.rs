@@ -5,6 +5,7 @@ use std::{net::IpAddr, sync::LazyLock};
 use ipnet::IpNet;
 use mooring_api::nat::NATConfigSpec;
 
+use super::{Binding, Bindings};
 use crate::host::Host;
 
 /// Addresses that no router forwards to the Internet: unspecified, loopback, link-local, multicast, broadcast.
@@ -21,16 +22,23 @@ pub(crate) struct Ranges {
     pub(crate) cluster: Vec<IpNet>,
     /// Those, and every public address in the cluster: conntrack translates their traffic on either datapath.
     pub(crate) hairpin: Vec<IpNet>,
+    /// Every routed address in the cluster.
+    pub(crate) routed: Vec<IpNet>,
+    /// What no routed address may call. Empty on a node that serves none.
+    pub(crate) closed: Vec<IpNet>,
 }
 
 impl Ranges {
     /// The node's own addresses count even if NATConfig does not list them yet.
-    pub(super) fn new(config: &NATConfigSpec, host: &Host, public: impl Iterator<Item = IpAddr>) -> Self {
+    pub(super) fn new(config: &NATConfigSpec, host: &Host, bindings: &Bindings) -> Self {
         let own = host.addresses().map(|address| address.addr().into());
         let cluster = aggregate(config.internal_ranges.iter().chain(&*UNROUTED).copied().chain(own));
+        let net = |binding: &Binding| binding.allocation().net();
         let hairpin =
-            aggregate(cluster.iter().chain(&config.served_ranges).copied().chain(public.map(IpNet::from)));
-        Self { cluster, hairpin }
+            aggregate(cluster.iter().chain(&config.served_ranges).copied().chain(bindings.values().map(net)));
+        let own_routed = bindings.values().filter(|it| it.is_routed()).map(net);
+        let routed = aggregate(config.routed_ranges.iter().copied().chain(own_routed));
+        Self { cluster, hairpin, routed, closed: Vec::new() }
     }
 
     pub(crate) fn is_hairpin(&self, address: IpAddr) -> bool {
@@ -42,20 +50,25 @@ impl Ranges {
     }
 }
 
+pub(super) fn overlap(a: &IpNet, b: &IpNet) -> bool {
+    a.contains(b) || b.contains(a)
+}
+
 fn holds(sorted: &[IpNet], address: IpAddr) -> bool {
     let after = sorted.partition_point(|range| range.addr() <= address);
     sorted[..after].last().is_some_and(|range| range.contains(&address))
 }
 
-fn aggregate(ranges: impl Iterator<Item = IpNet>) -> Vec<IpNet> {
+pub(super) fn aggregate(ranges: impl Iterator<Item = IpNet>) -> Vec<IpNet> {
     IpNet::aggregate(&ranges.collect())
 }
 
-/// Why translating `address` would capture traffic that is not a public address's.
-pub(super) fn why_not_public(address: IpAddr, config: &NATConfigSpec) -> Option<String> {
+/// Why serving `net` would capture traffic that is not a public address's.
+pub(super) fn why_not_public(net: IpNet, config: &NATConfigSpec) -> Option<String> {
+    let address = net.addr();
     if address != address.to_canonical() || UNROUTED.iter().any(|range| range.contains(&address)) {
         return Some("it is not a routable unicast address".into());
     }
-    let range = config.internal_ranges.iter().find(|range| range.contains(&address))?;
+    let range = config.internal_ranges.iter().find(|range| overlap(range, &net))?;
     Some(format!("it is in the cluster's own range {range}"))
 }

@@ -47,7 +47,7 @@ pub(super) fn add_pod_routes(plan: &mut Plan, host: &Host) {
     let rules = plan.routing.rules.iter().filter(|rule| rule.table == HOST_TABLE).map(ahead).collect_vec();
     plan.routing.rules.extend(rules);
     let mut routes = Vec::new();
-    for binding in plan.bindings.values() {
+    for binding in plan.bindings.values().filter(|it| !it.is_routed()) {
         let takes_routes = |veth: &Index| binding.address.is_ipv4() || !host.links[veth].has_ipv6_off;
         if let Some(interface) = plan.backends[&binding.backend].pod.filter(takes_routes) {
             let route = |hop| Route { destination: binding.address.into(), table: POD_TABLE, hop };
@@ -124,7 +124,7 @@ pub(super) fn add_address(
     entry: &Entry,
     to_backend: Option<Hop>,
 ) -> Result<(), Failure> {
-    let (address, destination) = (entry.address, entry.address.into());
+    let (address, destination) = (entry.address, entry.allocation().net());
     let announce = if role == Role::Active { entry.announce } else { Announce::None };
     // The kernel answers ARP only for an address that it routes out of another interface.
     let needs_route = announce == Announce::L2 && address.is_ipv4();
@@ -139,6 +139,9 @@ pub(super) fn add_address(
         Announce::None => {}
         Announce::Route => {
             routing.routes.push(Route { destination, table: EXPORT_TABLE, hop: to_backend });
+        }
+        Announce::L2 if entry.allocation().prefix_length().is_some() => {
+            return refuse(NodeError, "L2 cannot announce a prefix; have its class announce by Route".into());
         }
         Announce::L2 => {
             let interfaces = l2_interfaces(entry, inputs)?;

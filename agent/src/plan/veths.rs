@@ -28,6 +28,11 @@ impl VethBindings {
         Self(state_dir::load(STATE).unwrap_or_default())
     }
 
+    #[cfg(test)]
+    pub(crate) fn insert(&mut self, map: &NATMapSpec, veth: Index) {
+        self.0.insert(sandbox(map), veth);
+    }
+
     pub(crate) fn veth_of(&self, map: &NATMapSpec) -> Option<Index> {
         self.0.get(&sandbox(map)).copied()
     }

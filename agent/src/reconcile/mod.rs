@@ -11,7 +11,7 @@ use std::{
 };
 
 use ahash::AHashSet;
-use anyhow::Result;
+use anyhow::{Error, Result};
 use itertools::Itertools;
 use mooring_api::{
     Family,
@@ -70,6 +70,8 @@ pub(crate) struct Reconciler<K> {
     reachable: AHashSet<IpAddr>,
     /// The interfaces that had no other program's tc hook since the host was last read.
     unshared: BTreeSet<Index>,
+    /// The routed addresses that their guests have not used yet.
+    unconfigured: BTreeSet<IpAddr>,
 }
 
 impl<K: Kernel> Reconciler<K> {
@@ -90,6 +92,7 @@ impl<K: Kernel> Reconciler<K> {
             errors: Vec::new(),
             reachable: AHashSet::new(),
             unshared: BTreeSet::new(),
+            unconfigured: BTreeSet::new(),
         }
     }
 
@@ -178,12 +181,24 @@ impl<K: Kernel> Reconciler<K> {
         self.dad.start(&self.plan.tentative, Instant::now());
         self.send_probes(probe);
         self.heed_filters(desired).await?;
+        let router_fault = self.ready_router_link(desired).await?;
 
         for address in self.plan.routing.differences(&self.host.ours) {
             self.reachable.remove(&address);
         }
         let generation = self.dataplane.generation;
-        let errors = self.dataplane.apply(&self.plan, &mut self.host).await;
+        let mut errors = self.dataplane.apply(&self.plan, &mut self.host).await;
+        errors.extend(router_fault);
+        match self.dataplane.kernel.greet_guests(&self.plan) {
+            Ok(unconfigured) => self.unconfigured = unconfigured,
+            Err(error) => errors.push(error),
+        }
+        if self.plan.router_mtu.is_none() && errors.is_empty() {
+            match self.dataplane.set_router_link(None, &self.host).await {
+                Ok(is_removed) => self.host_due = is_removed.then(Instant::now).or(self.host_due),
+                Err(error) => errors.push(error),
+            }
+        }
         self.errors = errors.iter().map(|error| format!("{error:#}")).collect();
         if errors.is_empty() {
             self.dad.forget_used(&self.plan.tentative);
@@ -193,6 +208,24 @@ impl<K: Kernel> Reconciler<K> {
             self.refresh().await?;
         }
         Ok(generation != self.dataplane.generation)
+    }
+
+    /// Routed addresses can be planned only once the router link is there. A failure to make it holds up no other address.
+    async fn ready_router_link(&mut self, desired: &Desired) -> Result<Option<Error>> {
+        let Some(mtu) = self.plan.router_mtu else { return Ok(None) };
+        match self.dataplane.set_router_link(Some(mtu), &self.host).await {
+            Ok(false) => {}
+            Ok(true) => {
+                self.read_host().await?;
+                self.dataplane.refresh().await?;
+                self.make_plan(desired);
+            }
+            Err(error) => {
+                self.dataplane.refresh().await?;
+                return Ok(Some(error.context("cannot serve routed addresses")));
+            }
+        }
+        Ok(None)
     }
 
     /// Looks for the veths of the NATMaps that are about to be planned anew.
@@ -265,6 +298,7 @@ impl<K: Kernel> Reconciler<K> {
     /// How the last reconcile left each address, and what is wrong with the node.
     pub(crate) async fn confirm(&mut self) -> (Confirmation, Vec<Problem>) {
         let mut confirmation = self.dataplane.confirm(&self.plan, &self.host, self.errors.clone());
+        confirmation.unconfigured.clone_from(&self.unconfigured);
         let is_due = |address: &IpAddr| {
             !self.reachable.contains(address)
                 && !confirmation.unconfirmed.contains(address)

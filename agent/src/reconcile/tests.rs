@@ -54,6 +54,29 @@ impl Reconciler<Fake> {
 }
 
 #[tokio::test]
+async fn a_routed_address_brings_the_router_link_and_takes_it_away() {
+    const VETH: Index = 7;
+    let mut guest = vm(1);
+    guest.spec.addresses[0].delivery = mooring_api::class::Delivery::Routed;
+    let maps = [guest];
+    for datapath in [Datapath::Ebpf, Datapath::Nftables] {
+        let mut agent = agent(datapath);
+        let mut node = Node::new();
+        node.link(VETH, "pod", "fe80::7/64");
+        agent.dataplane.kernel.host = node.host;
+        agent.veths.insert(&maps[0].spec, VETH);
+        assert!(agent.steps(&maps).await.ends_with("Attach Entries Elements Install"));
+        assert!(agent.plan.failures.is_empty() && agent.host.router_link().is_some());
+
+        let mut next = agent_on(agent.dataplane.kernel.clone(), datapath);
+        next.veths.insert(&maps[0].spec, VETH);
+        assert_eq!(next.steps(&maps).await, "Rules");
+        assert!(next.steps(&[]).await.contains("EndFlows"));
+        assert_eq!((next.errors.len(), next.dataplane.kernel.host.router_link()), (0, None));
+    }
+}
+
+#[tokio::test]
 async fn an_address_is_announced_last_and_withdrawn_first() {
     let mut agent = agent(Datapath::Ebpf);
     assert_eq!(agent.steps(&[vm(1)]).await, "Rules Attach SpareFlows Entries Elements AdoptFlows Install");

@@ -123,7 +123,7 @@ fn outcome(map: &NATMap, entry: &Entry, plan: &Plan, confirmation: &Confirmation
         digest: entry.digest.clone(),
         egress,
         over_share: plan.over_share.contains(&address),
-        unconfigured: false,
+        unconfigured: confirmation.unconfigured.contains(&address),
         failure,
     }
 }

@@ -32,6 +32,7 @@ pub(super) fn compile(sh: &Shell, check: bool) -> Result<()> {
         "bridge".into(),
         format!("add table bridge mooring\nflush table bridge mooring\n{}", for_each_family(&bridge)),
     ));
+    scripts.push(("routed".into(), for_each_family(&sh.read_file(format!("{SOURCES}/routed.nft"))?)));
     let digest = format!("{:x}\n", Sha256::digest(scripts.iter().map(|(_, script)| script).join("")));
     let digest_file = format!("{COMPILED}/rules.sha256");
     if sh.read_file(&digest_file).is_ok_and(|known| known == digest) {
@@ -70,6 +71,8 @@ fn script(sh: &Shell, datapath: Datapath, by_source: bool) -> Result<String> {
     template += &source("base")?;
     template += &source(if datapath == Datapath::Ebpf { "beside_ebpf" } else { "standalone" })?;
     let mut unwanted = if datapath == Datapath::Ebpf { Vec::new() } else { NOT_STANDALONE_CHAINS.into() };
+    // `routed.nft` adds it again where it is needed.
+    unwanted.push("arrive_routed");
     if by_source {
         template += &source("by_source")?;
     } else {

@@ -20,7 +20,7 @@ use super::Object;
 use crate::{
     datapath::{backend::Backend, delta::Changes},
     host::Index,
-    plan::{Binding, Bindings, Plan, tag},
+    plan::{Binding, Bindings, Plan, Routed, tag},
 };
 
 /// One entry of a map that the agent fills. Each kind refers only to kinds before it.
@@ -38,6 +38,8 @@ pub(crate) enum Entry {
     Hint(u16),
     /// This and `Backend` have [`OWN_SLOT`], which stands for whichever slot their workload's share has.
     Binding(Address, layout::Binding),
+    /// A routed prefix.
+    Prefix(Address, u32),
     Egress(EgressKey, layout::EgressRule),
     Backend(Address, layout::Backend),
     /// The burst counter's entry for an address and its holder. Its only other kind is `Hairpin`.
@@ -73,16 +75,22 @@ impl Entry {
 
 /// What belongs to no backend.
 pub(in crate::datapath) fn shared(object: Object, plan: &Plan) -> Vec<Entry> {
-    let hairpin =
-        plan.ranges.hairpin.iter().map(address_prefix).map(|(bits, address)| Entry::Hairpin(address, bits));
-    let uplinks = plan.ethernet_uplinks.iter().filter(|_| object == Object::FastPath);
-    hairpin.chain(uplinks.copied().map(Entry::Uplink)).collect()
+    if object == Object::Routed && plan.guests.is_empty() {
+        return Vec::new();
+    }
+    let closed = if object == Object::Routed { &plan.ranges.closed[..] } else { &[] };
+    let hairpin = plan.ranges.hairpin.iter().chain(closed).map(address_prefix);
+    let hairpin = hairpin.map(|(bits, address)| Entry::Hairpin(address, bits));
+    let uplinks = plan.ethernet_uplinks.iter().filter(|_| object != Object::Bursts);
+    hairpin.chain(uplinks.copied().map(Entry::Uplink)).chain(of_ranges(Tag::CLOSED, closed)).collect()
 }
 
 pub(in crate::datapath) fn of_backend(object: Object, backend: &Backend) -> Vec<Entry> {
-    let bindings = backend.bindings.iter();
+    let bindings = backend.bindings.iter().filter(|it| it.is_routed() == (object == Object::Routed));
     match object {
-        Object::FastPath => bindings.flat_map(|binding| of_binding(binding, backend)).collect(),
+        Object::FastPath | Object::Routed => {
+            bindings.flat_map(|binding| of_binding(binding, backend)).collect()
+        }
         // nftables holds only a tag's mark.
         Object::Bursts => {
             bindings.map(|it| Entry::Segments(it.address.into(), Tag(it.tag.mark().into()))).collect()
@@ -120,6 +128,10 @@ pub(in crate::datapath) fn of_binding(
         limits_sources: (!source_ranges.is_empty()).into(),
         suspended: binding.suspended.into(),
     };
+    let shared = of_filter(filter, &binding.filter).chain(access.pod.map(Entry::Pod));
+    if binding.is_routed() {
+        return shared.chain(of_routed(binding, inbound)).collect();
+    }
     let primary = bindings.iter().find(|it| it.egress);
     let egress_rules = bindings
         .iter()
@@ -143,11 +155,19 @@ pub(in crate::datapath) fn of_binding(
         Entry::Backend(binding.backend.into(), outbound),
     ];
     let own = own.into_iter().flat_map(Entry::with_share_and_hint);
-    of_filter(filter, &binding.filter)
-        .chain(of_egress_rules(binding, egress_list))
-        .chain(access.pod.map(Entry::Pod))
-        .chain(own)
-        .collect()
+    shared.chain(of_egress_rules(binding, egress_list)).chain(own).collect()
+}
+
+fn of_routed(binding: &Binding, entry: layout::Binding) -> impl Iterator<Item = Entry> {
+    let first = Address::from(binding.address);
+    let own = [
+        Entry::Counters(binding.tag),
+        Entry::Counters(binding.tag.internal()),
+        Entry::Share(binding.workload),
+        Entry::Hint(first.site().hint()),
+        Entry::Binding(first, entry),
+    ];
+    own.into_iter().chain(binding.allocation().prefix_length().map(|bits| Entry::Prefix(first, bits.into())))
 }
 
 /// The backends that the changes add, and not merely alter.
@@ -171,6 +191,10 @@ pub(crate) fn bindings(entries: &BTreeSet<Entry>) -> Bindings {
             }
             Entry::Binding(address, entry) => {
                 bindings.insert(address.into(), binding(address.into(), &entry, &tries));
+            }
+            Entry::Prefix(first, bits) => {
+                let routed = bindings.get_mut(&first.into()).and_then(|it| it.routed.as_mut());
+                routed.into_iter().for_each(|it| it.prefix_length = u8::try_from(bits).ok());
             }
             Entry::Egress(key, rule) => {
                 let family = Family::of(rule.public.into());
@@ -237,6 +261,7 @@ fn binding(public: IpAddr, entry: &layout::Binding, tries: &Tries) -> Binding {
         filter: filter.normalised(family),
         suspended: entry.suspended.is_set(),
         migrating: entry.migrating.is_set(),
+        routed: (entry.backend == public.into()).then_some(Routed { prefix_length: None, veth: entry.pod }),
         ..Binding::closed(public, entry.backend.into())
     }
 }
@@ -317,6 +342,20 @@ mod tests {
             let access = Access { interface: Some(7), pod: None, is_bridged: false, is_guarded: false };
             let entries = of_backend(Object::FastPath, &Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
             prop_assert_eq!(bindings(&entries), [(binding.address, binding)].into());
+        }
+
+        #[test]
+        fn a_routed_binding_reads_back_too(binding in fixtures::any_binding(), length in proptest::option::of(48..=64_u8)) {
+            let (address, prefix_length) = match binding.address {
+                IpAddr::V6(_) => (fixtures::ip("2001:db8:7::"), length),
+                address => (address, None),
+            };
+            let routed = Some(Routed { prefix_length, veth: 9 });
+            let binding = Binding { address, backend: address, routed, egress: false, egress_for: BTreeMap::new(), ..binding };
+            let access = Access { interface: Some(7), pod: Some(9), is_bridged: false, is_guarded: false };
+            let backend = Backend { access, bindings: vec![binding.clone()] };
+            prop_assert_eq!(of_backend(Object::FastPath, &backend), []);
+            prop_assert_eq!(bindings(&of_backend(Object::Routed, &backend).into_iter().collect()), [(address, binding)].into());
         }
 
         #[test]

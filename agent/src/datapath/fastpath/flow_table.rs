@@ -27,9 +27,8 @@ pub(crate) struct FlowTable {
 }
 
 impl FlowTable {
-    pub(crate) fn open() -> Result<Self> {
-        let arrays =
-            Mapped::open(&Object::FastPath.maps_directory()).context("cannot open the flow table")?;
+    pub(crate) fn open(object: Object) -> Result<Self> {
+        let arrays = Mapped::open(&object.maps_directory()).context("cannot open the flow table")?;
         let slots = arrays.shares().map(|(slot, share)| (share.workload.get(), slot));
         let slots = slots.filter(|&(workload, _)| workload != Tag::FOREIGN).collect();
         Ok(Self { arrays, slots, next_slot: Slot(0) })
@@ -136,13 +135,21 @@ impl FlowTable {
             binding.address.into(),
             Ports { peer: Port::new(flow.peer.port()), local },
         );
-        self.put(key, record, progress, expires, now);
+        self.put(binding.workload, key, record, progress, expires, now);
         Ok(())
     }
 
     /// Writes a flow, with its alias if it needs one. One that finds no room counts as lost to its workload.
-    pub(super) fn put(&self, key: FlowKey, flow: Flow, progress: Progress, expires: Seconds, now: Seconds) {
-        let Some(slot) = self.slot(key.workload) else { return };
+    pub(super) fn put(
+        &self,
+        workload: Tag,
+        key: FlowKey,
+        flow: Flow,
+        progress: Progress,
+        expires: Seconds,
+        now: Seconds,
+    ) {
+        let Some(slot) = self.slot(workload) else { return };
         let alias = (flow.ports != key.ports()).then(|| {
             self.arrays.share(slot).inspect(|share| share.has_aliases.set(1));
             (key.alias(flow.owner, flow.ports), Flow { ports: key.ports(), ..flow })
@@ -161,15 +168,15 @@ impl FlowTable {
         }
     }
 
-    pub(super) fn find(&self, key: FlowKey, now: Seconds) -> Option<Cursor> {
-        let mut cursor = Cursor::new(key, self.slot(key.workload)?, now);
+    pub(super) fn find(&self, workload: Tag, key: FlowKey, now: Seconds) -> Option<Cursor> {
+        let mut cursor = Cursor::new(key, self.slot(workload)?, now);
         cursor.seek(&self.arrays).then_some(cursor)
     }
 
     /// Has a flow end when `flow` does, unless it sees another packet.
     pub(crate) fn expire(&self, flow: &inspect::Flow, binding: &Binding) -> Result<()> {
         let now = now()?;
-        if let Some(mut found) = self.find(identify(flow, binding).0, now) {
+        if let Some(mut found) = self.find(binding.workload, identify(flow, binding).0, now) {
             found.update(
                 &self.arrays,
                 found.header.progress(),
@@ -185,16 +192,16 @@ impl FlowTable {
         let (key, progress, now) =
             (key(workload, as_sent, opener), Progress::resumed(opener, true, true), now()?);
         self.serve(workload)?;
-        if self.find(key, now).is_none() {
+        if self.find(workload, key, now).is_none() {
             let flow = Flow::new(Tag::FOREIGN, Address::NONE, key.ports());
-            self.put(key, flow, progress, progress.expiry(&key, now), now);
+            self.put(workload, key, flow, progress, progress.expiry(&key, now), now);
         }
         Ok(())
     }
 
     /// Has the next packet of a flow that was none of ours open one of ours.
     pub(crate) fn forget_foreign(&self, workload: Tag, as_sent: Tuple) -> Result<()> {
-        let found = self.find(key(workload, as_sent, Direction::Out), now()?);
+        let found = self.find(workload, key(workload, as_sent, Direction::Out), now()?);
         if let Some(mut foreign) = found.filter(|it| it.flow.owner == Tag::FOREIGN) {
             foreign.remove(&self.arrays);
         }
@@ -209,7 +216,9 @@ pub(super) fn now() -> Result<Seconds> {
 /// A flow's key and opener.
 fn identify(flow: &inspect::Flow, binding: &Binding) -> (FlowKey, Direction) {
     let opener = if flow.opened_by == Opener::Peer { Direction::In } else { Direction::Out };
-    (key(binding.workload, Tuple::from_backend(flow), opener), opener)
+    // A guest tells its routed addresses apart, so each has keys of its own.
+    let scope = if binding.is_routed() { binding.tag } else { binding.workload };
+    (key(scope, Tuple::from_backend(flow), opener), opener)
 }
 
 /// The key of the flow whose packets the backend sends like this.

@@ -35,7 +35,10 @@ pub(crate) struct Hook {
 impl Hook {
     /// A node with no address has no hook, and so costs nothing.
     pub(crate) fn of_plan(object: Object, plan: &Plan, host: &Host) -> BTreeSet<Self> {
-        let interfaces = plan.backend_interfaces();
+        let interfaces = match object {
+            Object::FastPath | Object::Bursts => plan.backend_interfaces(),
+            Object::Routed => plan.guests.keys().copied().collect(),
+        };
         let at = |program| move |&interface| Self { program, interface };
         let uplinks =
             |program| plan.ethernet_uplinks.iter().filter(|_| !interfaces.is_empty()).map(at(program));
@@ -48,6 +51,10 @@ impl Hook {
                 let backends = interfaces.iter().map(at(Program::BurstDelivered));
                 backends.chain(uplinks(Program::BurstArrives)).chain(uplinks(Program::BurstLeaves)).collect()
             }
+            Object::Routed => {
+                let guests = interfaces.iter().flat_map(|&veth| Self::of_guest(veth, host));
+                guests.chain(uplinks(Program::RoutedUplink)).collect()
+            }
         }
     }
 
@@ -58,15 +65,27 @@ impl Hook {
         ingress.chain([Self { program: Program::BackendEgress, interface: index }]).collect()
     }
 
+    pub(crate) fn of_guest(veth: Index, host: &Host) -> Vec<Self> {
+        let router =
+            host.router_link().map(|[_, far]| Self { program: Program::RoutedStack, interface: far });
+        router.into_iter().chain([Self { program: Program::RoutedGuest, interface: veth }]).collect()
+    }
+
+    pub(crate) fn belongs_to(self, object: Object) -> bool {
+        object.programs().contains(&self.program)
+    }
+
     /// Whether another program shares the TCX hook at which the fast path takes an interface's packets.
     pub(crate) fn is_ingress_shared(interface: Index) -> Result<bool> {
-        let ours = Self { program: Program::BackendIngress, interface }.pin(Object::FastPath).exists();
-        Ok(ingress_programs(interface).context("cannot list an interface's programs")? > u32::from(ours))
+        let ours = [(Program::BackendIngress, Object::FastPath), (Program::RoutedGuest, Object::Routed)];
+        let ours = ours.map(|(program, object)| u32::from(Self { program, interface }.pin(object).exists()));
+        Ok(ingress_programs(interface).context("cannot list an interface's programs")? > ours.iter().sum())
     }
 
     fn side(self) -> TcAttachType {
         match self.program {
             Program::UplinkIngress | Program::BackendIngress | Program::BurstArrives => TcAttachType::Ingress,
+            Program::RoutedUplink | Program::RoutedStack | Program::RoutedGuest => TcAttachType::Ingress,
             Program::BackendEgress | Program::BurstDelivered | Program::BurstLeaves => TcAttachType::Egress,
         }
     }
@@ -107,7 +126,7 @@ fn ingress_programs(interface: Index) -> io::Result<u32> {
 
 /// An object whose programs the kernel has accepted.
 pub(crate) struct Loaded {
-    object: Object,
+    pub(crate) object: Object,
     ebpf: Ebpf,
     detached_at: Option<Instant>,
 }

@@ -20,6 +20,8 @@ use super::{Entry, FlowTable, Object, entries::OWN_SLOT};
 use crate::datapath::delta::Changes;
 
 pub(crate) struct PinnedMaps {
+    object: Object,
+    prefixes: LpmTrie<MapData, Address, Address>,
     bindings: HashMap<MapData, Address, Binding>,
     backends: HashMap<MapData, Address, Backend>,
     rules: LpmTrie<MapData, Rule, u8>,
@@ -37,23 +39,25 @@ pub(super) fn traffic(Traffic { packets, bytes }: Traffic) -> inspect::Traffic {
 }
 
 impl PinnedMaps {
-    pub(crate) fn open() -> Result<Self> {
+    pub(crate) fn open(object: Object) -> Result<Self> {
         Ok(Self {
-            bindings: Object::FastPath.open(Table::Bindings)?,
-            backends: Object::FastPath.open(Table::Backends)?,
-            rules: Object::FastPath.open(Table::Rules)?,
-            port_rules: Object::FastPath.open(Table::PortRules)?,
-            egress: Object::FastPath.open(Table::Egress)?,
-            hairpin: Object::FastPath.open(Table::Inside)?,
-            counters: Object::FastPath.open(Table::Counters)?,
-            segments: Object::FastPath.open(Table::Segments)?,
-            pods: Object::FastPath.open(Table::Pods)?,
-            uplinks: Object::FastPath.open(Table::Uplinks)?,
+            object,
+            prefixes: object.open(Table::Prefixes)?,
+            bindings: object.open(Table::Bindings)?,
+            backends: object.open(Table::Backends)?,
+            rules: object.open(Table::Rules)?,
+            port_rules: object.open(Table::PortRules)?,
+            egress: object.open(Table::Egress)?,
+            hairpin: object.open(Table::Inside)?,
+            counters: object.open(Table::Counters)?,
+            segments: object.open(Table::Segments)?,
+            pods: object.open(Table::Pods)?,
+            uplinks: object.open(Table::Uplinks)?,
         })
     }
 
     pub(crate) fn read(&self) -> Result<BTreeSet<Entry>> {
-        let table = FlowTable::open()?;
+        let table = FlowTable::open(self.object)?;
         let hints = (0..=u16::MAX).zip(&table.arrays.globals.hints.ours).filter(|(_, hint)| hint.get() != 0);
         let slot =
             |workload, slot| if table.slot(workload) == Some(slot) { OWN_SLOT } else { Slot(u16::MAX) };
@@ -71,6 +75,7 @@ impl PinnedMaps {
             )
             .chain(self.egress.iter().map_ok(|(key, rule)| Entry::Egress(key.data(), rule)))
             .chain(self.hairpin.keys().map_ok(|key| Entry::Hairpin(key.data(), key.prefix_len())))
+            .chain(self.prefixes.keys().map_ok(|key| Entry::Prefix(key.data(), key.prefix_len())))
             .chain(self.uplinks.keys().map_ok(Entry::Uplink))
             .chain(self.counters.keys().map_ok(Entry::Counters))
             .chain(self.pods.keys().map_ok(Entry::Pod))
@@ -89,7 +94,7 @@ impl PinnedMaps {
         let goes_first =
             |entry: &&Entry| matches!(entry, Entry::Backend(..) | Entry::Binding(..) | Entry::Uplink(_));
         let (first, last): (Vec<_>, Vec<_>) = gone.partition(goes_first);
-        let mut table = FlowTable::open()?;
+        let mut table = FlowTable::open(self.object)?;
         first.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         changes.add.iter().try_for_each(|&entry| self.insert(entry, &mut table, cpus))?;
@@ -123,6 +128,7 @@ impl PinnedMaps {
             Entry::PortRule(key, bits, rule) => self.port_rules.insert(&Key::new(bits, key), rule, 0)?,
             Entry::Egress(key, rule) => self.egress.insert(&Key::new(EgressKey::BITS, key), rule, 0)?,
             Entry::Hairpin(address, bits) => self.hairpin.insert(&Key::new(bits, address), 0, 0)?,
+            Entry::Prefix(first, bits) => self.prefixes.insert(&Key::new(bits, first), first, 0)?,
             Entry::Uplink(index) => self.uplinks.insert(index, 0, 0)?,
             Entry::Counters(tag) => {
                 self.counters.insert(tag, PerCpuValues::try_from(vec![Counters::zeroed(); cpus])?, 0)?
@@ -152,6 +158,7 @@ impl PinnedMaps {
             Entry::PortRule(key, bits, _) => self.port_rules.remove(&Key::new(bits, key))?,
             Entry::Egress(key, _) => self.egress.remove(&Key::new(EgressKey::BITS, key))?,
             Entry::Hairpin(address, bits) => self.hairpin.remove(&Key::new(bits, address))?,
+            Entry::Prefix(first, bits) => self.prefixes.remove(&Key::new(bits, first))?,
             Entry::Uplink(index) => self.uplinks.remove(&index)?,
             Entry::Counters(tag) => {
                 // Most bindings have none.
@@ -170,6 +177,11 @@ impl PinnedMaps {
     }
 
     pub(crate) fn add_counts(&self, tag: Tag, total: &mut inspect::Counters) {
+        // Only a routed address has these.
+        for cpu in self.counters.get(&tag.internal(), 0).iter().flat_map(|values| values.iter()) {
+            total.inbound.internal += traffic(cpu.in_stack);
+            total.outbound.internal += traffic(cpu.out_fast_path);
+        }
         for &cpu in self.segments.get(&tag, 0).iter().flat_map(|values| values.iter()) {
             total.outbound.stack += traffic(cpu);
         }

@@ -3,6 +3,7 @@
 mod bursts;
 pub(crate) mod entries;
 mod flow_table;
+mod guests;
 mod hooks;
 mod maps;
 mod object;
@@ -16,6 +17,7 @@ use anyhow::{Context, Result};
 pub(crate) use bursts::{BurstCounter, BurstMaps};
 pub(crate) use entries::Entry;
 pub(crate) use flow_table::FlowTable;
+pub(crate) use guests::Guests;
 pub(crate) use hooks::{Hook, Loaded};
 pub(crate) use maps::PinnedMaps;
 use mooring_ebpf::Table;
@@ -26,7 +28,7 @@ use tokio::task::JoinSet;
 /// `cargo xtask build` makes this file.
 static BUILT_IN: &[u8] = aya::include_bytes_aligned!("../../../../target/mooring-ebpf.o");
 
-/// This agent's fast path, loaded over the maps that earlier ones left.
+/// This agent's fast path or its programs for routed addresses, loaded over the maps that earlier ones left.
 pub(crate) struct Programs {
     pub(crate) loaded: Loaded,
     pub(crate) maps: PinnedMaps,
@@ -36,9 +38,19 @@ pub(crate) struct Programs {
 
 impl Programs {
     /// Without a `file`, loads the built-in programs.
-    pub(crate) fn load(file: Option<&Path>, max_flows: u32) -> Result<Self> {
-        let mut loader = Object::FastPath.loader()?;
-        if v1::is_pinned() {
+    pub(crate) fn load(object: Object, file: Option<&Path>, max_flows: u32) -> Result<Self> {
+        let had_pins = object.is_pinned();
+        // Pins without programs would look like a datapath that is in use.
+        Self::load_over_pins(object, file, max_flows).inspect_err(|_| {
+            if object == Object::Routed && !had_pins {
+                _ = std::fs::remove_dir_all(object.directory());
+            }
+        })
+    }
+
+    fn load_over_pins(object: Object, file: Option<&Path>, max_flows: u32) -> Result<Self> {
+        let (mut loader, follows_v1) = (object.loader()?, object == Object::FastPath && v1::is_pinned());
+        if follows_v1 {
             v1::share_maps().context("cannot take over the earlier agent's maps")?;
         }
         for (table, size) in Table::sizes(max_flows) {
@@ -51,16 +63,16 @@ impl Programs {
             None => loader.load(BUILT_IN).context("cannot load the eBPF programs")?,
         };
         let mut programs = Self {
-            loaded: Loaded::verify(Object::FastPath, ebpf)?,
-            maps: PinnedMaps::open()?,
-            sweeper: Sweeper::start()?,
-            _route_hints: route_hints::start()?,
+            loaded: Loaded::verify(object, ebpf)?,
+            maps: PinnedMaps::open(object)?,
+            sweeper: Sweeper::start(object)?,
+            _route_hints: route_hints::start(object)?,
         };
-        let table = FlowTable::open()?;
+        let table = FlowTable::open(object)?;
         table.arrays.set_up(rand::random());
         // An earlier agent may have been killed between a change of the ranges and of their hints.
         programs.maps.hint_at_hairpin_cidrs(&table)?;
-        if v1::is_pinned() {
+        if follows_v1 {
             v1::take_over(&mut programs).context("cannot take over the earlier agent's flows")?;
         }
         Ok(programs)
@@ -68,5 +80,5 @@ impl Programs {
 }
 
 pub(crate) fn is_pinned() -> bool {
-    Object::FastPath.map_pin(Table::Bindings).exists() || v1::is_pinned()
+    Object::FastPath.is_pinned() || v1::is_pinned()
 }

@@ -1,4 +1,4 @@
-//! The two eBPF objects, and where their maps and links are pinned.
+//! The sets of eBPF programs, and where their maps and links are pinned.
 
 use std::{
     fs,
@@ -11,19 +11,23 @@ use aya::{
     EbpfLoader,
     maps::{Map, MapData, MapError},
 };
-use mooring_ebpf::{BURSTS_LAYOUT, LAYOUT, Program, Table};
+use mooring_ebpf::{BURSTS_LAYOUT, LAYOUT, Program, ROUTED_LAYOUT, Table};
 use nix::sys::statfs;
 use strum::VariantArray;
+
+use crate::plan::Binding;
 
 const BPFFS: &str = "/sys/fs/bpf";
 pub(super) const PINS: &str = "/sys/fs/bpf/mooring";
 
-/// A node has the programs of one at most.
+/// A node has the first or the second at most.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Object {
     FastPath,
     /// Beside the nftables datapath.
     Bursts,
+    /// Beside either datapath, from the node's first routed address on. Its maps are like the fast path's.
+    Routed,
 }
 
 impl Object {
@@ -31,18 +35,32 @@ impl Object {
         match self {
             Self::FastPath => [Program::UplinkIngress, Program::BackendIngress, Program::BackendEgress],
             Self::Bursts => [Program::BurstArrives, Program::BurstDelivered, Program::BurstLeaves],
+            Self::Routed => [Program::RoutedUplink, Program::RoutedStack, Program::RoutedGuest],
         }
     }
 
     pub(super) fn tables(self) -> &'static [Table] {
         match self {
-            Self::FastPath => Table::VARIANTS,
+            Self::FastPath | Self::Routed => Table::VARIANTS,
             Self::Bursts => &[Table::Segments, Table::Inside],
         }
     }
 
     pub(super) fn directory(self) -> PathBuf {
-        Path::new(PINS).join(if self == Self::FastPath { LAYOUT } else { BURSTS_LAYOUT })
+        Path::new(PINS).join(match self {
+            Self::FastPath => LAYOUT,
+            Self::Bursts => BURSTS_LAYOUT,
+            Self::Routed => ROUTED_LAYOUT,
+        })
+    }
+
+    /// The one whose maps hold a binding, if the node is on eBPF or the address is routed.
+    pub(crate) fn of(binding: &Binding) -> Self {
+        if binding.is_routed() { Self::Routed } else { Self::FastPath }
+    }
+
+    pub(crate) fn is_pinned(self) -> bool {
+        self.map_pin(Table::Bindings).exists()
     }
 
     pub(super) fn maps_directory(self) -> PathBuf {
@@ -85,12 +103,14 @@ impl Object {
 }
 
 /// Unpins everything else, which detaches the programs and frees the maps.
-pub(crate) fn remove_all_but(kept: Option<Object>) -> Result<()> {
+pub(crate) fn remove_all_but(kept: &[Object]) -> Result<()> {
     let remove = || -> io::Result<()> {
-        let Some(kept) = kept else { return fs::remove_dir_all(PINS) };
+        if kept.is_empty() {
+            return fs::remove_dir_all(PINS);
+        }
         for entry in fs::read_dir(PINS)? {
             Some(entry?.path())
-                .filter(|path| *path != kept.directory())
+                .filter(|path| kept.iter().all(|it| *path != it.directory()))
                 .map_or(Ok(()), fs::remove_dir_all)?;
         }
         Ok(())

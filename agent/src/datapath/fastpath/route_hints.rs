@@ -24,8 +24,8 @@ const LEASE: u32 = 3;
 const REST: u32 = 100;
 
 /// The hints are kept up until the result is dropped.
-pub(super) fn start() -> Result<JoinSet<()>> {
-    let (globals, mut task) = (MappedGlobals::open(&Object::FastPath.maps_directory())?, JoinSet::new());
+pub(super) fn start(object: Object) -> Result<JoinSet<()>> {
+    let (globals, mut task) = (MappedGlobals::open(&object.maps_directory())?, JoinSet::new());
     task.spawn(async move {
         loop {
             let started = Instant::now();

@@ -25,12 +25,12 @@ const RETRANSMITS_FOR: u32 = 16 * 60;
 pub(crate) struct Sweeper(SyncSender<()>);
 
 impl Sweeper {
-    pub(super) fn start() -> Result<Self> {
-        let bindings = Object::FastPath.open(Table::Bindings)?;
+    pub(super) fn start(object: Object) -> Result<Self> {
+        let bindings = object.open(Table::Bindings)?;
         let (wake, woken) = mpsc::sync_channel(1);
         std::thread::spawn(move || {
             while woken.recv_timeout(SWEEP_EVERY) != Err(RecvTimeoutError::Disconnected) {
-                if let Err(error) = sweep(&bindings) {
+                if let Err(error) = sweep(object, &bindings) {
                     warn!("cannot sweep the flow table: {error:#}");
                 }
             }
@@ -44,8 +44,8 @@ impl Sweeper {
     }
 }
 
-fn sweep(bindings: &HashMap<MapData, Address, Binding>) -> Result<()> {
-    let (arrays, now) = (FlowTable::open()?.arrays, now()?);
+fn sweep(object: Object, bindings: &HashMap<MapData, Address, Binding>) -> Result<()> {
+    let (arrays, now) = (FlowTable::open(object)?.arrays, now()?);
     let mut owners = AHashSet::from([Tag::FOREIGN]);
     for mut it in arrays.walk(now, |header| !header.is_busy() || header.expires_in(now).is_none()) {
         let Some(expires_in) = it.header.expires_in(now) else {

@@ -69,7 +69,7 @@ pub(super) fn take_over(programs: &mut Programs) -> Result<()> {
         programs.maps.read()?.into_iter().filter(|it| matches!(it, Entry::Binding(..) | Entry::Backend(..)));
     let add = entries.flat_map(Entry::with_share_and_hint).collect();
     programs.maps.apply(&Changes { add, ..Changes::default() })?;
-    let table = FlowTable::open()?;
+    let table = FlowTable::open(FastPath)?;
     let mut flows = copy_flows(&table)?;
     for link in fs::read_dir(directory().join("links")).into_iter().flatten() {
         let link = link?;
@@ -91,10 +91,10 @@ fn copy_flows(table: &FlowTable) -> Result<usize> {
         let size = map.info()?.max_entries() as usize;
         let old = HashMap::<_, FlowKey, OldFlow>::try_from(Map::from_map_data(map)?)?;
         for (key, flow) in old.iter().take(size).flatten() {
-            if key.alias == 0 && flow.expires > now && table.find(key, now).is_none() {
+            if key.alias == 0 && flow.expires > now && table.find(key.workload, key, now).is_none() {
                 let record =
                     Flow::new(flow.owner, flow.public, Ports { peer: flow.peer_port, ..key.ports() });
-                table.put(key, record, Progress(flow.progress as u8), flow.expires, now);
+                table.put(key.workload, key, record, Progress(flow.progress as u8), flow.expires, now);
                 copied += 1;
             }
         }

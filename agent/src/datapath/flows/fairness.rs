@@ -12,12 +12,12 @@ use std::{
 use ahash::AHashMap;
 use anyhow::Result;
 use itertools::Itertools;
-use mooring_api::{inspect::FlowState, nat::Datapath};
+use mooring_api::inspect::FlowState;
 use mooring_ebpf::Tag;
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Connection, Conntrack, FlowTable, Flows};
+use super::{Connection, Conntrack, FlowTable, Flows, Object};
 use crate::{datapath::netfilter::conntrack, plan::Bindings};
 
 const CHECK_EVERY: Duration = Duration::from_millis(100);
@@ -50,7 +50,6 @@ struct Enforcer {
 /// Runs on a thread of its own for as long as the agent does.
 pub(crate) fn keep_fair(flows: Flows, max_flows: u32) -> watch::Receiver<Losses> {
     let (losses, receiver) = watch::channel(Losses::default());
-    // There is no such table on the nftables datapath, or before the first agent.
     let in_ebpf = losses_in_ebpf().unwrap_or_default();
     let (last_loss, in_conntrack) = Default::default();
     let mut enforcer = Enforcer {
@@ -80,11 +79,8 @@ pub(crate) fn keep_fair(flows: Flows, max_flows: u32) -> watch::Receiver<Losses>
 
 impl Enforcer {
     fn check(&mut self, is_full: bool) -> Result<()> {
-        let (datapath, bindings) = {
-            let served = self.flows.served.read();
-            (served.datapath, served.bindings.clone())
-        };
-        if is_full && datapath == Some(Datapath::Ebpf) {
+        let bindings = self.flows.served.read().bindings.clone();
+        if is_full && !bindings.is_empty() {
             let earlier = std::mem::replace(&mut self.in_ebpf, losses_in_ebpf()?);
             let grown = self.in_ebpf.iter().filter(|&(workload, lost)| earlier.get(workload) != Some(lost));
             self.last_loss.extend(grown.map(|(&workload, _)| (workload, Instant::now())));
@@ -156,7 +152,13 @@ impl Enforcer {
 }
 
 fn losses_in_ebpf() -> Result<BTreeMap<Tag, u64>> {
-    Ok(FlowTable::open()?.losses().filter(|&(_, lost)| lost > 0).collect())
+    let mut totals = BTreeMap::new();
+    for object in [Object::FastPath, Object::Routed].into_iter().filter(|it| it.is_pinned()) {
+        for (workload, lost) in FlowTable::open(object)?.losses().filter(|&(_, lost)| lost > 0) {
+            *totals.entry(workload).or_default() += lost;
+        }
+    }
+    Ok(totals)
 }
 
 /// The least is evicted first: an unestablished flow, and then the one that would expire soonest.

@@ -28,7 +28,7 @@ use parking_lot::{Mutex, RwLock};
 pub(crate) use share::{Fetched, share};
 
 use super::{
-    fastpath::FlowTable,
+    fastpath::{FlowTable, Object},
     netfilter::conntrack::{Connection, Conntrack},
 };
 use crate::plan::{Binding, Bindings, Ranges, select};
@@ -49,6 +49,35 @@ struct Served {
     /// The flows that each withdrawn address had, and when.
     departed: BTreeMap<IpAddr, (Instant, Vec<Flow>)>,
     clients: Clients,
+}
+
+/// The eBPF flow tables that hold some bindings' flows.
+struct Tables {
+    fast_path: Option<FlowTable>,
+    routed: Option<FlowTable>,
+}
+
+impl Tables {
+    fn open(datapath: Option<Datapath>, bindings: &Bindings) -> Result<Self> {
+        let open = |object| {
+            let is_needed = bindings.values().any(|it| Object::of(it) == object);
+            is_needed.then(|| FlowTable::open(object)).transpose()
+        };
+        let fast_path = if datapath == Some(Datapath::Ebpf) { open(Object::FastPath)? } else { None };
+        Ok(Self { fast_path, routed: open(Object::Routed)? })
+    }
+
+    fn of(&self, binding: &Binding) -> Option<&FlowTable> {
+        if binding.is_routed() { self.routed.as_ref() } else { self.fast_path.as_ref() }
+    }
+
+    fn list(&self, bindings: &Bindings, limit: usize) -> Result<Vec<Flow>> {
+        let mut flows = Vec::new();
+        for table in self.fast_path.iter().chain(&self.routed) {
+            flows.extend(table.list(bindings, limit - flows.len())?);
+        }
+        Ok(flows)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -94,19 +123,20 @@ impl Flows {
     fn held(&self, addresses: &BTreeSet<IpAddr>, limit: usize) -> Result<Vec<Tracked>> {
         let served = self.served.read();
         let is_asked = |binding: &Binding| addresses.is_empty() || addresses.contains(&binding.address);
-        let bindings = select(&served.bindings, is_asked);
-        let migrating = select(&served.bindings, |binding| binding.migrating);
-        let uses_ebpf = served.datapath.context("the agent has yet to read the kernel")? == Datapath::Ebpf;
+        let mut bindings = select(&served.bindings, is_asked);
+        let migrating = select(&served.bindings, |binding| binding.migrating && !binding.is_routed());
+        let datapath = served.datapath.context("the agent has yet to read the kernel")?;
         drop(served);
-        if bindings.is_empty() {
-            return Ok(Vec::new());
-        }
 
-        let in_ebpf = if uses_ebpf { FlowTable::open()?.list(&bindings, limit)? } else { Vec::new() };
+        let in_ebpf = Tables::open(Some(datapath), &bindings)?.list(&bindings, limit)?;
+        // A routed address has all its flows in its table.
+        bindings.retain(|_, binding| !binding.is_routed());
         let mut room = in_ebpf.len()..limit;
         let mut is_wanted =
             |connection: &Connection| connection.flow(&bindings).is_some() && room.next().is_some();
-        let connections = if bindings.values().all(|binding| binding.migrating) {
+        let connections = if bindings.is_empty() {
+            Vec::new()
+        } else if bindings.values().all(|binding| binding.migrating) {
             self.migrating.lock().connections(&migrating)?.into_iter().filter(|it| is_wanted(it)).collect()
         } else {
             Conntrack::open()?.find(is_wanted)?
@@ -121,9 +151,8 @@ impl Flows {
     fn resume(&self, addresses: &BTreeSet<IpAddr>, theirs: &[Flow]) -> Result<()> {
         let held = self.held(addresses, MAX_LISTED)?;
         let ours: HashMap<_, _> = held.iter().map(|held| (backend_side(&held.0), held)).collect();
-        let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
-        let table = uses_ebpf.then(FlowTable::open).transpose()?;
         let (conntrack, bindings) = (Conntrack::open()?, self.served.read().bindings.clone());
+        let tables = Tables::open(self.served.read().datapath, &bindings)?;
         let filters = Filters::new(&bindings);
         for flow in theirs.iter().filter(|flow| addresses.contains(&flow.public.ip())) {
             // Locked for one flow at a time, so that a long list holds up no change of the node.
@@ -137,11 +166,15 @@ impl Flows {
                 Some((flow, connection)) => (Some(flow), connection.as_ref()),
                 None => (None, None),
             };
-            match (step(flow, ours), &table, connection) {
+            match (step(flow, ours), tables.of(binding), connection) {
+                // It has come since the tables were opened.
+                (_, None, _) if binding.is_routed() => {}
                 (Step::Skip, ..) | (Step::Expire, None, None) => {}
                 (Step::Expire, _, Some(connection)) => conntrack.expire(connection, flow.expires_in)?,
                 (Step::Expire, Some(table), None) => table.expire(flow, binding)?,
-                (step, Some(table), None) if !served.ranges.is_hairpin(flow.peer.ip()) => {
+                (step, Some(table), None)
+                    if binding.is_routed() || !served.ranges.is_hairpin(flow.peer.ip()) =>
+                {
                     if step != Step::Keep {
                         table.resume(flow, binding)?;
                     }

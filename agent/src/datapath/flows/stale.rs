@@ -15,8 +15,8 @@ use mooring_api::{
 };
 use mooring_ebpf::{Direction, ct_mark};
 
-use super::{Connection, Conntrack, Filters, FlowTable, Flows, MAX_LISTED, clients};
-use crate::plan::{Bindings, Plan};
+use super::{Connection, Conntrack, Filters, FlowTable, Flows, MAX_LISTED, Object, Tables, clients};
+use crate::plan::{Bindings, Plan, select};
 
 impl Flows {
     /// Ends conntrack's flows, since the fast path's end with their binding, and keeps a list of both for a
@@ -26,10 +26,11 @@ impl Flows {
         let mut served = self.served.write();
         let ended: Bindings =
             Arc::make_mut(&mut served.bindings).extract_if(.., |it, _| addresses.contains(it)).collect();
-        let uses_ebpf = served.datapath == Some(Datapath::Ebpf);
-        let mut flows = if uses_ebpf { FlowTable::open()?.list(&ended, usize::MAX)? } else { Vec::new() };
+        let mut flows = Tables::open(served.datapath, &ended)?.list(&ended, usize::MAX)?;
         let conntrack = Conntrack::open()?;
-        for flow in conntrack.forget(|it| it.uses_any(addresses))?.iter().filter_map(|it| it.flow(&ended)) {
+        let (translated, forgotten) =
+            (select(&ended, |it| !it.is_routed()), conntrack.forget(|it| it.uses_any(addresses))?);
+        for flow in forgotten.iter().filter_map(|it| it.flow(&translated)) {
             flows.push(flow);
             let has_migrated = ended[&flow.public.ip()].migrating && !plan.serves(flow.public.ip());
             if let Some(onward) = clients::after_departure(flow, &plan.ranges).filter(|_| has_migrated) {
@@ -61,7 +62,7 @@ impl Flows {
             })
         };
         let connections = Conntrack::open()?.find(|connection| foreign(connection).is_some())?;
-        let mut table = FlowTable::open()?;
+        let mut table = FlowTable::open(Object::FastPath)?;
         let mut foreign = connections.iter().filter_map(foreign);
         foreign.try_for_each(|(workload, sent, opener)| table.note_foreign(workload, sent, opener))
     }
@@ -112,7 +113,7 @@ impl Flows {
             }
         }
         let uses_ebpf = self.served.read().datapath == Some(Datapath::Ebpf);
-        let table = uses_ebpf.then(FlowTable::open).transpose()?;
+        let table = uses_ebpf.then(|| FlowTable::open(Object::FastPath)).transpose()?;
         for connection in &connections {
             // Conntrack's first, or a reply on its way would make the eBPF entry again.
             conntrack.delete(connection)?;

@@ -25,6 +25,8 @@ pub(super) enum Set {
     ClusterCidrs,
     #[strum(serialize = "inside")]
     HairpinCidrs,
+    #[strum(serialize = "routed")]
+    RoutedCidrs,
     Uplinks,
     Gateways,
     Public,
@@ -114,8 +116,12 @@ impl Element {
 }
 
 pub(super) fn of_ranges(ranges: &Ranges) -> impl Iterator<Item = Element> {
-    let cluster = ranges.cluster.iter().map(|&range| Element::single(Set::ClusterCidrs, range));
-    cluster.chain(ranges.hairpin.iter().map(|&range| Element::single(Set::HairpinCidrs, range)))
+    let sets = [
+        (Set::ClusterCidrs, &ranges.cluster),
+        (Set::HairpinCidrs, &ranges.hairpin),
+        (Set::RoutedCidrs, &ranges.routed),
+    ];
+    sets.into_iter().flat_map(|(set, ranges)| ranges.iter().map(move |&range| Element::single(set, range)))
 }
 
 /// What belongs to no backend.
@@ -135,6 +141,9 @@ pub(in crate::datapath) fn shared(plan: &Plan) -> Vec<Element> {
 }
 
 pub(in crate::datapath) fn of_backend(backend: &Backend, datapath: Datapath) -> Vec<Element> {
+    if backend.bindings[0].is_routed() {
+        return Vec::new();
+    }
     let mut elements: Vec<_> =
         backend.bindings.iter().flat_map(|binding| of_binding(binding, datapath)).collect();
     let Binding { address, backend: ip, .. } = backend.bindings[0];

@@ -123,9 +123,10 @@ pub(super) fn apply(
     ranges: &Ranges,
     stale_counts: &BTreeSet<IpAddr>,
 ) -> Result<()> {
-    // The kernel may hold an interval in other pieces than it was read as, so these two sets are filled anew.
+    // The kernel may hold an interval in other pieces than it was read as, so these sets are filled anew.
     let changed = changes.add.iter().chain(&changes.remove);
-    let intervals = changed.filter(|it| matches!(it.set, Set::ClusterCidrs | Set::HairpinCidrs));
+    let intervals =
+        changed.filter(|it| matches!(it.set, Set::ClusterCidrs | Set::HairpinCidrs | Set::RoutedCidrs));
     let refilled: BTreeSet<_> = intervals.map(|element| (element.family, element.set)).collect();
     let is_refilled = |element: &Element| refilled.contains(&(element.family, element.set));
 

@@ -14,6 +14,8 @@ pub(crate) struct Ruleset {
     pub(crate) datapath: Datapath,
     pub(crate) routes_by_source: bool,
     pub(crate) guards_bridges: bool,
+    /// Whether the cluster has routed addresses.
+    pub(crate) guards_routed: bool,
     /// The families that have no public address, and so get no base chain.
     pub(crate) idle: [Option<Family>; 2],
 }
@@ -32,6 +34,7 @@ impl Ruleset {
             (Datapath::Nftables, true) => include_bytes!("compiled/nftables-by-source.batch"),
         };
         let bridge = self.guards_bridges.then_some(&include_bytes!("compiled/bridge.batch")[..]);
-        [main].into_iter().chain(bridge).collect()
+        let routed = self.guards_routed.then_some(&include_bytes!("compiled/routed.batch")[..]);
+        [main].into_iter().chain(routed).chain(bridge).collect()
     }
 }

@@ -87,6 +87,7 @@ impl Set {
             Self::Marked | Self::Entrances | Self::BridgePorts => (&[Address, Word], None),
             Self::ClusterCidrs
             | Self::HairpinCidrs
+            | Self::RoutedCidrs
             | Self::Gateways
             | Self::Public
             | Self::Attracted
@@ -120,7 +121,7 @@ impl Set {
 
     fn shape(self) -> Shape {
         match self {
-            Self::ClusterCidrs | Self::HairpinCidrs => Shape::Intervals,
+            Self::ClusterCidrs | Self::HairpinCidrs | Self::RoutedCidrs => Shape::Intervals,
             Self::TcpRanges | Self::UdpRanges | Self::SctpRanges | Self::Sources => Shape::Ranges,
             Self::Narrowed | Self::PortSources | Self::EgressRules => Shape::Ranges,
             _ => Shape::Exact,

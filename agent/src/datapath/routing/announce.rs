@@ -4,22 +4,17 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    os::fd::{AsRawFd, OwnedFd},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
-use etherparse::{
-    ArpHardwareId, ArpOperation, ArpPacket, EtherType, Icmpv6Type, PacketBuilder,
-    icmpv6::NeighborAdvertisementHeader,
-};
-use nix::{
-    libc,
-    sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike},
-};
+use anyhow::Result;
+use etherparse::{Icmpv6Type, icmpv6::NeighborAdvertisementHeader};
 use tracing::warn;
 
-use crate::host::{Host, Index, Mac, Proxy};
+use crate::{
+    datapath::frames::{self, PacketSocket},
+    host::{Host, Mac, Proxy},
+};
 
 /// The pauses between one announcement's repeats. The last outlasts the second
 /// for which a Linux neighbour may refuse to change an entry.
@@ -65,17 +60,14 @@ impl Schedule {
 }
 
 pub(crate) struct Announcer {
-    socket: OwnedFd,
+    socket: PacketSocket,
     schedule: Schedule,
     every: Option<Duration>,
 }
 
 impl Announcer {
     pub(crate) fn open(every: Option<Duration>) -> Result<Self> {
-        // With no protocol, the socket receives nothing.
-        let socket = socket::socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)
-            .context("cannot open a packet socket; the agent needs CAP_NET_RAW")?;
-        Ok(Self { socket, schedule: Schedule::default(), every })
+        Ok(Self { socket: PacketSocket::open()?, schedule: Schedule::default(), every })
     }
 
     /// Starts announcing what the host has gained, and goes quiet on what it has lost.
@@ -96,7 +88,9 @@ impl Announcer {
     pub(crate) fn send_due(&mut self) {
         for presence in self.schedule.take_due(Instant::now()) {
             let Presence { proxy: Proxy { address, interface }, mac, .. } = presence;
-            if let Err(error) = announcement(address, mac).and_then(|frame| self.send(interface, &frame)) {
+            if let Err(error) =
+                announcement(address, mac).and_then(|frame| self.socket.send(interface, &frame))
+            {
                 warn!(%address, "cannot announce: {error:#}");
             }
         }
@@ -107,70 +101,33 @@ impl Announcer {
         else {
             return;
         };
-        if let Err(error) = probe(address, mac).and_then(|frame| self.send(interface, &frame)) {
+        if let Err(error) = probe(address, mac).and_then(|frame| self.socket.send(interface, &frame)) {
             warn!(%address, "cannot probe: {error:#}");
         }
     }
-
-    fn send(&self, interface: Index, frame: &[u8]) -> Result<()> {
-        let raw = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as u16,
-            sll_protocol: 0,
-            sll_ifindex: interface.try_into()?,
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 0,
-            sll_addr: [0; 8],
-        };
-        // SAFETY: the pointer is to a whole `sockaddr_ll`, which is what a `LinkAddr` holds.
-        let to =
-            unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) }.context("not a link address")?;
-        socket::sendto(self.socket.as_raw_fd(), frame, &to, MsgFlags::empty())?;
-        Ok(())
-    }
-}
-
-fn arp_request(mac: Mac, sender: Ipv4Addr, target: Ipv4Addr, frame: &mut Vec<u8>) -> Result<()> {
-    let (link, network, request) = (ArpHardwareId::ETHERNET, EtherType::IPV4, ArpOperation::REQUEST);
-    let arp = ArpPacket::new(link, network, request, &mac, &sender.octets(), &[0; 6], &target.octets())?;
-    Ok(PacketBuilder::ethernet2(mac, [0xff; 6]).arp(arp).write(frame)?)
 }
 
 /// It comes from no address, so it changes nobody's cache.
 fn probe(address: IpAddr, mac: Mac) -> Result<Vec<u8>> {
-    let mut frame = Vec::new();
     match address {
-        IpAddr::V4(address) => arp_request(mac, Ipv4Addr::UNSPECIFIED, address, &mut frame)?,
-        IpAddr::V6(address) => {
-            let [.., a, b, c] = address.octets();
-            let solicited_node = [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c];
-            PacketBuilder::ethernet2(mac, [0x33, 0x33, 0xff, a, b, c])
-                .ipv6(Ipv6Addr::UNSPECIFIED.octets(), solicited_node, 255)
-                .icmpv6(Icmpv6Type::NeighborSolicitation)
-                .write(&mut frame, &address.octets())?;
-        }
+        IpAddr::V4(address) => frames::arp_request(mac, Ipv4Addr::UNSPECIFIED, address),
+        IpAddr::V6(address) => frames::neighbour_solicitation(mac, Ipv6Addr::UNSPECIFIED, address),
     }
-    Ok(frame)
 }
 
 fn announcement(address: IpAddr, mac: Mac) -> Result<Vec<u8>> {
-    let mut frame = Vec::new();
     match address {
-        IpAddr::V4(address) => arp_request(mac, address, address, &mut frame)?,
+        IpAddr::V4(address) => frames::arp_request(mac, address, address),
         IpAddr::V6(address) => {
-            const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
             const TARGET_MAC_OPTION: [u8; 2] = [2, 1];
             let header = NeighborAdvertisementHeader { router: false, solicited: false, r#override: true };
             // Not from the address itself: a node that serves it too would drop that as spoofed.
             let [a, b, c, d, e, f] = mac;
             let link_local = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f];
-            PacketBuilder::ethernet2(mac, [0x33, 0x33, 0, 0, 0, 1])
-                .ipv6(link_local, ALL_NODES.octets(), 255)
-                .icmpv6(Icmpv6Type::NeighborAdvertisement(header))
-                .write(&mut frame, &[&address.octets()[..], &TARGET_MAC_OPTION, &mac].concat())?;
+            let body = [&address.octets()[..], &TARGET_MAC_OPTION, &mac].concat();
+            frames::to_all_nodes(mac, link_local.into(), Icmpv6Type::NeighborAdvertisement(header), &body)
         }
     }
-    Ok(frame)
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The routing layer: our routes, rules and proxy neighbours, and the announcements that go with them.
 
 mod announce;
+mod link;
 mod listen;
 mod probe;
 mod request;
