@@ -5,10 +5,11 @@ use std::{any::type_name_of_val, sync::Arc};
 use anyhow::{Result, anyhow};
 use lab::{
     Builder, Cni, Lab, Part,
+    network::addresses::Families,
     shared::{SharedLab, block_on},
 };
 use libtest_mimic::Trial;
-use mooring_api::{Family, nat::Datapath};
+use mooring_api::{Family, class::Delivery, nat::Datapath};
 
 use crate::stage::{Serials, Stage};
 
@@ -56,6 +57,10 @@ pub(crate) enum Seating {
 pub(crate) struct Venue {
     pub(crate) datapath: Datapath,
     pub(crate) cni: Cni,
+    /// Of the addresses that its cases ask for.
+    pub(crate) delivery: Delivery,
+    /// What its trials' names begin with.
+    prefix: &'static str,
     pub(crate) serials: Serials,
     seating: Seating,
     lab: SharedLab,
@@ -68,6 +73,33 @@ impl Venue {
         cni: Cni,
         adjust: impl FnOnce(Builder) -> Builder,
     ) -> Arc<Self> {
+        Arc::new(Self::translated(seating, datapath, cni, adjust))
+    }
+
+    /// One whose VMs are behind a bridge, and hold their addresses themselves.
+    pub(crate) fn routed(
+        seating: Seating,
+        datapath: Datapath,
+        cni: Cni,
+        families: Families,
+        adjust: impl FnOnce(Builder) -> Builder,
+    ) -> Arc<Self> {
+        let (prefix, venue) = match families {
+            Families::Both => ("routed::", Self::translated(seating, datapath, cni, adjust)),
+            Families::Ipv4Only => (
+                "routed::ipv4_only::",
+                Self::translated(seating, datapath, cni, |lab| adjust(lab).ipv4_only()),
+            ),
+        };
+        Arc::new(Self { delivery: Delivery::Routed, prefix, ..venue })
+    }
+
+    fn translated(
+        seating: Seating,
+        datapath: Datapath,
+        cni: Cni,
+        adjust: impl FnOnce(Builder) -> Builder,
+    ) -> Self {
         let builder = adjust(Lab::builder().cni(cni).datapath(datapath));
         let builder = match seating {
             Seating::Product => builder,
@@ -76,7 +108,16 @@ impl Venue {
                 builder.without_controller().without_cozystack().without_agents().without_controller_manager()
             }
         };
-        Arc::new(Self { datapath, cni, seating, serials: Serials::default(), lab: SharedLab::new(builder) })
+        let lab = SharedLab::new(builder);
+        Self {
+            datapath,
+            cni,
+            delivery: Delivery::Translated,
+            prefix: "",
+            seating,
+            serials: Serials::default(),
+            lab,
+        }
     }
 
     /// One trial for each case and family.
@@ -91,9 +132,14 @@ impl Venue {
         cases.iter().map(|case| self.trial(case, Family::IPv4, "")).collect()
     }
 
+    /// One trial for each of these cases, which are about IPv6 alone.
+    pub(crate) fn in_ipv6(self: &Arc<Self>, cases: &[Case]) -> Vec<Trial> {
+        cases.iter().map(|case| self.trial(case, Family::IPv6, "")).collect()
+    }
+
     fn trial(self: &Arc<Self>, case: &Case, family: Family, suffix: &str) -> Trial {
         let (venue, body) = (self.clone(), case.body.clone());
-        let name = format!("{}::{}::{}{suffix}", case.name, self.datapath, self.cni);
+        let name = format!("{}{}::{}::{}{suffix}", self.prefix, case.name, self.datapath, self.cni);
         Trial::test(name, move || Ok(venue.perform(&*body, family).map_err(|error| format!("{error:#}"))?))
     }
 
@@ -117,9 +163,11 @@ impl Venue {
     async fn prepare(&self, lab: &Lab) -> Result<()> {
         // A veth trusts offloaded checksums. With offload off on the last hop, they get checked.
         lab.router().sh("ethtool -K outside tx off")?;
-        if self.seating != Seating::Product {
-            lab.publish_ranges().await?;
+        match (self.seating, self.delivery) {
+            (Seating::Product, Delivery::Translated) => Ok(()),
+            (Seating::Product, Delivery::Routed) => lab.add_routed_classes().await,
+            (_, Delivery::Translated) => lab.publish_ranges().await,
+            (_, Delivery::Routed) => lab.publish_routed_ranges().await,
         }
-        Ok(())
     }
 }

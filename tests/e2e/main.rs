@@ -7,6 +7,7 @@ mod harness;
 mod node;
 mod prelude;
 mod product;
+mod routed;
 mod rules;
 mod stage;
 
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         trials.extend(node::trials(datapath));
         trials.extend(product::trials(datapath));
         trials.extend(rules::trials(datapath));
+        trials.extend(routed::trials(datapath));
     }
     let names = trials.iter().map(|trial| trial.name().into()).collect();
     trials.push(Trial::test("the_docs_cite_real_tests", move || the_docs_cite_real_tests(&names)));

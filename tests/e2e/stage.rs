@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::{BTreeMap, btree_map},
     net::IpAddr,
     ops::Deref,
     rc::Rc,
@@ -14,11 +15,12 @@ use lab::{
     Cluster, Cni, Guest, Lab, Node, Part,
     cluster::objects,
     fakes::placement,
-    network::addresses::{CROWD, Dual, PUBLIC},
+    network::addresses::{CROWD, Dual, GUEST_HELD, PUBLIC},
     traffic::{End, Server},
 };
 use mooring_api::{
     Family,
+    class::Delivery,
     filter::{Filter, Method, PortRange, Protocol},
     inspect::Mapping,
     nat::{Datapath, Entry},
@@ -46,6 +48,7 @@ pub(crate) struct Serials {
     pub(crate) nodes: Serial,
     names: Serial,
     outsiders: Serial,
+    pub(crate) prefixes: Serial,
     addresses: [Serial; 2],
 }
 
@@ -57,16 +60,17 @@ pub(crate) struct Stage<'a> {
     pub(crate) family: Family,
     pub(crate) datapath: Datapath,
     pub(crate) cni: Cni,
+    pub(crate) delivery: Delivery,
     pub(crate) namespace: String,
-    serials: &'a Serials,
+    pub(crate) serials: &'a Serials,
     guests: Rc<RefCell<Vec<Guest>>>,
 }
 
 impl<'a> Stage<'a> {
     pub(crate) fn new(lab: &'a Lab, venue: &'a Venue, node: &'a Node, family: Family) -> Self {
-        let Venue { datapath, cni, ref serials, .. } = *venue;
+        let Venue { datapath, cni, delivery, ref serials, .. } = *venue;
         let namespace = format!("case-{}", serials.names.next());
-        Self { lab, node, family, datapath, cni, namespace, serials, guests: Rc::default() }
+        Self { lab, node, family, datapath, cni, delivery, namespace, serials, guests: Rc::default() }
     }
 
     pub(crate) fn in_family(&self, family: Family) -> Self {
@@ -75,6 +79,10 @@ impl<'a> Stage<'a> {
 
     pub(crate) fn other_family(&self) -> Self {
         self.in_family(if self.family == Family::IPv4 { Family::IPv6 } else { Family::IPv4 })
+    }
+
+    pub(crate) fn translated(&self) -> Self {
+        Self { delivery: Delivery::Translated, ..self.clone() }
     }
 
     pub(crate) fn on(&self, node: &'a Node) -> Self {
@@ -119,7 +127,7 @@ impl<'a> Stage<'a> {
 
     /// A public address that no other case uses.
     pub(crate) fn address(&self) -> IpAddr {
-        self.address_in(PUBLIC)
+        self.address_in(if self.delivery.is_routed() { GUEST_HELD } else { PUBLIC })
     }
 
     pub(crate) fn address_in(&self, range: Dual<IpNet>) -> IpAddr {
@@ -135,17 +143,33 @@ impl<'a> Stage<'a> {
 
     /// A workload with no public address, labelled `name` with its name.
     pub(crate) async fn pod(&self) -> Result<Workload> {
+        self.workload(self.start_pod().await?)
+    }
+
+    /// Like [`Self::pod`], with a guest behind a bridge where addresses are routed.
+    pub(crate) async fn guest(&self) -> Result<Workload> {
+        let pod = self.start_pod().await?;
+        self.workload(if self.delivery.is_routed() { self.lab.put_behind_bridge(pod)? } else { pod })
+    }
+
+    async fn start_pod(&self) -> Result<Guest> {
         let name = format!("pod-{}", self.serials.names.next());
         let guest = self.lab.pod(&self.id(&name), self.node.name(), &[("name", &name)]).await?;
         // As on the way to `client`, so that the workload checks what it gets.
         self.node.exec(&["ethtool", "-K", &guest.port.name, "tx", "off"])?;
+        Ok(guest)
+    }
+
+    fn workload(&self, guest: Guest) -> Result<Workload> {
         self.guests.borrow_mut().push(guest.clone());
-        Ok(Workload { peer: Peer::new(guest.end(self.family))?, guest, entries: Vec::new() })
+        let main = guest.end(self.family);
+        let (pod, held) = (Peer::new(main.clone())?, RefCell::default());
+        Ok(Workload { guest, entries: Vec::new(), delivery: self.delivery, main, pod, held })
     }
 
     /// A workload with one new public address for each grant, all programmed.
     pub(crate) async fn vm<const N: usize>(&self, grants: [Grant; N]) -> Result<(Workload, [IpAddr; N])> {
-        let mut vm = self.pod().await?;
+        let mut vm = self.guest().await?;
         let addresses = grants.map(|grant| vm.add(self.address(), grant));
         self.program(&vm).await?;
         Ok((vm, addresses))
@@ -163,8 +187,14 @@ impl<'a> Stage<'a> {
         objects::claim(&self.id(name), json!({"family": self.family}))
     }
 
-    /// Waits until the workload's node serves exactly its present entries.
+    /// Waits until the workload's node serves exactly its present entries. The workload first configures
+    /// each new routed address.
     pub(crate) async fn program(&self, vm: &Workload) -> Result<()> {
+        for entry in vm.entries.iter().filter(|it| it.delivery.is_routed() && it.prefix_length.is_none()) {
+            if let btree_map::Entry::Vacant(place) = vm.held.borrow_mut().entry(entry.address) {
+                place.insert(Peer::new(vm.guest.hold(entry.address)?)?);
+            }
+        }
         self.lab.program(&vm.guest, &vm.entries).await
     }
 
@@ -211,17 +241,34 @@ impl Deref for Peer {
     }
 }
 
+/// It stands for the address that it calls from: its pod IP, or a routed address that is granted as its primary.
 pub(crate) struct Workload {
     pub(crate) guest: Guest,
     /// What [`Stage::program`] will give it.
     pub(crate) entries: Vec<Entry>,
-    peer: Peer,
+    /// Of the addresses that it is given next.
+    pub(crate) delivery: Delivery,
+    /// Its pod IP.
+    pub(crate) pod: Peer,
+    main: End,
+    /// The routed addresses that it has configured. It gives none up.
+    held: RefCell<BTreeMap<IpAddr, Peer>>,
 }
 
 impl Workload {
     pub(crate) fn add(&mut self, address: IpAddr, Grant { filter, egress }: Grant) -> IpAddr {
-        self.entries.push(Entry { filter, egress, ..placement::secondary(address) });
+        let delivery = self.delivery;
+        if egress && delivery.is_routed() {
+            self.main = self.guest.at(address);
+        }
+        let egress = egress && delivery.is_translated();
+        self.entries.push(Entry { filter, egress, delivery, ..placement::secondary(address) });
         address
+    }
+
+    /// Where what is sent to one of its public addresses arrives.
+    pub(crate) fn behind(&self, address: IpAddr) -> End {
+        End::clone(self.held.borrow().get(&address).unwrap_or(&self.pod))
     }
 
     /// A LoadBalancer Service for its port [`OPEN`], TCP and UDP, that keeps its clients' addresses.
@@ -246,7 +293,7 @@ impl Deref for Workload {
     type Target = End;
 
     fn deref(&self) -> &End {
-        &self.peer
+        &self.main
     }
 }
 

@@ -7,16 +7,18 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use ipnet::IpNet;
 use lab::{
     Cni, Guest, Lab, Sink,
     network::addresses::{CROWD, Dual},
+    routed::{ADDRESS_CLASS, PREFIX_CLASS},
     traffic::{End, Flow, Server, Transport},
 };
 use mooring_api::{Family, nat::Role};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 
-use crate::checks::{LISTED, UNLISTED, has_roles, is_clean, serve};
+use crate::checks::{LISTED, UNLISTED, all_reach, has_roles, is_clean, serve};
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -25,6 +27,8 @@ pub(crate) struct Busy<'a> {
     pub(crate) vm: Guest,
     /// The IPv4 primary, which is whole; a secondary with a port list; the IPv6 primary, with one too.
     pub(crate) addresses: [IpAddr; 3],
+    /// The IPv6 prefix that holds the last address, if the addresses are routed.
+    prefix: Option<IpNet>,
     outsider: Dual<IpAddr>,
     servers: Vec<Server>,
     wrong_sources: Vec<(String, Sink)>,
@@ -47,12 +51,9 @@ impl<'a> Busy<'a> {
         class: &str,
         meets_unready_node: bool,
     ) -> Result<Self> {
-        static OUTSIDERS: AtomicU32 = AtomicU32::new(1);
-        let outsider = CROWD.host(OUTSIDERS.fetch_add(1, Ordering::Relaxed));
         let vm = lab.vm(&format!("{namespace}/vm"), "node-1").await?;
-        let listed =
-            |family| json!({"className": class, "family": family, "method": "PortList", "ports": [LISTED]});
-        let addresses @ (whole, secondary, six) = tokio::try_join!(
+        let listed = |family| listed(class, family);
+        let addresses = tokio::try_join!(
             lab.admin.give_address(
                 &vm,
                 "whole",
@@ -61,8 +62,40 @@ impl<'a> Busy<'a> {
             lab.admin.give_address(&vm, "listed", listed(Family::IPv4)),
             lab.admin.give_address(&vm, "six", listed(Family::IPv6)),
         )?;
+        let servers = serve(&vm)?;
+        Self::watch(lab, vm, addresses.into(), servers, meets_unready_node)
+    }
 
-        let mut servers = serve(&vm)?;
+    /// Like [`Self::start`], for a guest behind a bridge whose addresses are routed. The last is the one
+    /// that it makes itself in a /64, to which `router` needs a route by BGP.
+    pub(crate) async fn start_routed(lab: &'a Lab, namespace: &str) -> Result<Self> {
+        lab.add_routed_classes().await?;
+        let vm = lab.bridged_vm(&format!("{namespace}/vm"), "node-1").await?;
+        let six = lab.admin.attach(&vm, "six", listed(PREFIX_CLASS, Family::IPv6)).await?;
+        let (whole, secondary, mut six) = tokio::try_join!(
+            lab.admin.give_address(&vm, "whole", json!({"className": ADDRESS_CLASS, "method": "WholeIP"})),
+            lab.admin.give_address(&vm, "listed", listed(ADDRESS_CLASS, Family::IPv4)),
+            lab.admin.shows(&six, "status.phase", "Attached"),
+        )?;
+        let prefix = serde_json::from_value(six["status"]["addresses"][0].take())?;
+        let ends = [vm.hold(whole)?, vm.hold(secondary)?, vm.autoconfigures(prefix).await?];
+        let servers = ends.iter().map(|end| end.serve(&[UNLISTED, LISTED])).collect::<Result<_>>()?;
+        let addresses = ends.map(|end| end.ip);
+        all_reach(lab, &addresses, &vm).await?;
+        Ok(Self { prefix: Some(prefix), ..Self::watch(lab, vm, addresses, servers, false)? })
+    }
+
+    /// Gives the VM an outsider, and has `router` count what goes there under a wrong source.
+    fn watch(
+        lab: &'a Lab,
+        vm: Guest,
+        addresses: [IpAddr; 3],
+        mut servers: Vec<Server>,
+        meets_unready_node: bool,
+    ) -> Result<Self> {
+        static OUTSIDERS: AtomicU32 = AtomicU32::new(1);
+        let outsider = CROWD.host(OUTSIDERS.fetch_add(1, Ordering::Relaxed));
+        let [whole, secondary, six] = addresses;
         for ip in outsider.both() {
             servers.push(lab.client().at(ip).serve(&[UNLISTED])?);
         }
@@ -78,8 +111,17 @@ impl<'a> Busy<'a> {
         ];
         let sinks = wrong.into_iter().map(|it| Ok((it.clone(), lab.router().sink("lan", &it)?)));
         let (wrong_sources, connections) = (sinks.collect::<Result<_>>()?, JoinSet::new());
-        let addresses = addresses.into();
-        Ok(Self { lab, vm, addresses, outsider, servers, wrong_sources, connections, progress: Vec::new() })
+        Ok(Self {
+            lab,
+            vm,
+            addresses,
+            prefix: None,
+            outsider,
+            servers,
+            wrong_sources,
+            connections,
+            progress: Vec::new(),
+        })
     }
 
     /// Opens five connections, `times` over: one to each address, and one out in each family.
@@ -92,7 +134,8 @@ impl<'a> Busy<'a> {
             }
             for primary in [whole, six] {
                 let family = Family::of(primary);
-                self.keep(call(&self.vm.end(family), (self.outsider.of(family), UNLISTED), primary).await?);
+                let own = if self.prefix.is_some() { self.vm.at(primary) } else { self.vm.end(family) };
+                self.keep(call(&own, (self.outsider.of(family), UNLISTED), primary).await?);
             }
         }
         Ok(())
@@ -139,8 +182,9 @@ impl<'a> Busy<'a> {
     /// Waits until the VM's node alone has its addresses.
     pub(crate) async fn settles(&mut self) -> Result<()> {
         has_roles(self.lab, &self.vm.namespace, &[(&self.vm.node, Role::Active)]).await?;
+        let mapped: Vec<_> = self.addresses.into_iter().chain(self.prefix.map(|it| it.addr())).collect();
         for node in crate::SHARED.into_iter().filter(|node| *node != self.vm.node) {
-            is_clean(self.lab, node, &self.addresses).await?;
+            is_clean(self.lab, node, &mapped).await?;
         }
         self.connect(1).await?;
         self.carries_on().await
@@ -151,6 +195,10 @@ impl<'a> Busy<'a> {
         self.servers.extend(serve(&self.vm)?);
         Ok(())
     }
+}
+
+fn listed(class: &str, family: Family) -> Value {
+    json!({"className": class, "family": family, "method": "PortList", "ports": [LISTED]})
 }
 
 async fn call(from: &End, to: (IpAddr, u16), seen_as: IpAddr) -> Result<Flow> {

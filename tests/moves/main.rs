@@ -47,7 +47,7 @@ fn main() -> ExitCode {
 
 fn usual() -> Vec<Trial> {
     let venues = DATAPATHS.map(|it| Venue::new(it, Cni::Gateway, Lab::builder().nodes(NODES)));
-    let mut trials = Vec::new();
+    let mut trials = behind_a_bridge(Datapath::Ebpf, Cni::Gateway);
     for venue in &venues {
         trials.extend(moves(venue));
         trials.extend([
@@ -93,9 +93,22 @@ fn all_on_ovn() -> Vec<Trial> {
     let on = |datapath| {
         let venue = Venue::new(datapath, Cni::Ovn, Lab::builder().nodes(NODES));
         let pending = venue.shared(migrations::connections_open_and_last_while_the_target_pod_has_no_ip);
-        moves(&venue).into_iter().chain([pending]).chain(outages(&venue))
+        moves(&venue)
+            .into_iter()
+            .chain([pending])
+            .chain(behind_a_bridge(datapath, Cni::Ovn))
+            .chain(outages(&venue))
     };
     DATAPATHS.into_iter().flat_map(on).collect()
+}
+
+/// On a cluster without IPv6, as stock Cozystack is.
+fn behind_a_bridge(datapath: Datapath, cni: Cni) -> Vec<Trial> {
+    let venue = Venue::new(datapath, cni, Lab::builder().ipv4_only());
+    vec![
+        venue.shared(migrations::routed_connections_survive_twenty_migrations),
+        venue.shared(migrations::a_translated_address_follows_a_guest_behind_a_bridge),
+    ]
 }
 
 fn moves(venue: &Arc<Venue>) -> Vec<Trial> {

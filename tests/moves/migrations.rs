@@ -41,13 +41,34 @@ async fn migrate(lab: &Lab, busy: &mut Busy<'_>, to: &str) -> Result<()> {
 }
 
 pub(crate) async fn twenty_migrations_reset_nothing_and_use_no_wrong_source(lab: &Lab) -> Result<()> {
-    let mut busy = Busy::start(lab, "twenty", "public").await?;
+    migrates_twenty_times(lab, Busy::start(lab, "twenty", "public").await?).await
+}
+
+pub(crate) async fn routed_connections_survive_twenty_migrations(lab: &Lab) -> Result<()> {
+    lab.start_bgp(&SHARED).await?;
+    migrates_twenty_times(lab, Busy::start_routed(lab, "twenty").await?).await
+}
+
+async fn migrates_twenty_times(lab: &Lab, mut busy: Busy<'_>) -> Result<()> {
     busy.connect(20).await?;
     for round in 1..=20 {
         migrate(lab, &mut busy, SHARED[round % SHARED.len()]).await?;
         busy.carries_on().await?;
     }
     busy.settles().await
+}
+
+pub(crate) async fn a_translated_address_follows_a_guest_behind_a_bridge(lab: &Lab) -> Result<()> {
+    let vm = lab.bridged_vm("bridged/vm", SHARED[0]).await?;
+    let _server = vm.end(Family::IPv4).serve(&[LISTED])?;
+    let address = lab.admin.give_address(&vm, "main", json!({"method": "WholeIP"})).await?;
+    let mut flow = lab.reaches((address, LISTED), vm.name()).await?;
+    for node in [SHARED[1], SHARED[2], SHARED[0]] {
+        lab.migrate(vm.name(), node).await?;
+        has_roles(lab, "bridged", &[(node, Active)]).await?;
+        flow.echo(100_000).await?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn an_aborted_migration_leaves_the_addresses_with_the_source(lab: &Lab) -> Result<()> {

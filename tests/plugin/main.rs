@@ -13,5 +13,6 @@ mod plain;
 mod plugin;
 mod preflight;
 mod proxy;
+mod routed;
 mod sharing;
 mod tenant;

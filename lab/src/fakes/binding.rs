@@ -72,6 +72,7 @@ impl Bridged {
 
     /// Does to the launcher what virt-handler does. Its `tap0` ends at the cable as `socket`, not yet plugged in.
     ///
+    /// The pod IPs stay on a dummy that is down. An empty bridge stands for it, since a kernel may lack dummies.
     /// As in KubeVirt the bridge keeps IPv6, so it too solicits routers and takes addresses from them.
     pub(crate) fn bind(&self, socket: &str) -> Result<()> {
         let launcher = &self.launcher;
@@ -79,6 +80,8 @@ impl Bridged {
         launcher.sysctl("ipv4/conf/all/arp_ignore", "1")?;
         launcher.connect("tap0", &self.cable, socket, launcher.mtu("eth0")?)?;
         launcher.ip(&bridge(BRIDGE))?;
+        let pod_ips = launcher.sh("ip -brief addr show dev eth0 scope global")?;
+        let keep = |address| format!("addr add {address} dev eth0");
         launcher
             .ip(&format!(
                 "addr flush dev eth0
@@ -87,8 +90,11 @@ impl Bridged {
             link set {POD_LINK} master {BRIDGE} up
             link set {POD_LINK} type bridge_slave learning off
             link set tap0 master {BRIDGE}
-            addr add {BRIDGE_IP} dev {BRIDGE}",
-                launcher.mac(BRIDGE)?
+            addr add {BRIDGE_IP} dev {BRIDGE}
+            link add eth0 type bridge
+            {}",
+                launcher.mac(BRIDGE)?,
+                pod_ips.split_whitespace().skip(2).map(keep).join("\n")
             ))
             .map(drop)
     }

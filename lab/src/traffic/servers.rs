@@ -145,10 +145,10 @@ impl Daemon {
         let path = folder.path().display();
         fs::write(format!("{path}/{name}"), content)?;
         let listen = if family == Family::IPv4 { "listen=YES" } else { "listen=NO listen_ipv6=YES" };
-        // The lab is its sandbox, so it needs no account and no namespaces of its own.
+        // The lab is its sandbox, so it needs no account or namespaces of its own.
         let config = format!(
             "{listen} anonymous_enable=YES anon_root={path} connect_from_port_20=YES run_as_launching_user=YES \
-             seccomp_sandbox=NO isolate=NO isolate_network=NO "
+             ftp_username=root seccomp_sandbox=NO isolate=NO isolate_network=NO "
         );
         fs::write(format!("{path}/config"), config.replace(' ', "\n"))?;
         let mut vsftpd = unpacked(host, "usr/sbin/vsftpd");

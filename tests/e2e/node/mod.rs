@@ -7,18 +7,28 @@ mod limits;
 mod neighbours;
 mod repairs;
 mod reserved;
-mod restarts;
+pub(crate) mod restarts;
 mod routing;
 pub(crate) mod shares;
 mod state_folder;
 mod uplinks;
 
-use aya::programs::{SchedClassifier, TcAttachType};
+use std::{
+    fs,
+    os::fd::{AsFd, AsRawFd},
+    path::PathBuf,
+};
+
+use aya::{
+    maps::MapData,
+    programs::{SchedClassifier, TcAttachType},
+};
 use itertools::Itertools;
 use kube::Api;
 use lab::{Cni, Node, fakes::placement::natmap};
 use libtest_mimic::Trial;
 use mooring_api::nat::{FailureReason, NATNode, NATNodeStatus};
+use nix::libc;
 
 use crate::{
     harness::{Seating, Venue},
@@ -40,6 +50,37 @@ fn programs(node: &Node) -> Result<Vec<Vec<u64>>> {
         Ok(SchedClassifier::query_tcx(interface, side)?.1.iter().map(|program| program.tag()).collect())
     };
     node.run(|| HOOKS.iter().map(on).collect())
+}
+
+/// How many entries all of a node's pinned maps hold.
+pub(crate) fn entries_in_maps(node: &Node) -> Result<usize> {
+    node.run(|| {
+        let (mut paths, mut counts) = (vec![PathBuf::from("/sys/fs/bpf/mooring")], Vec::new());
+        while let Some(path) = paths.pop() {
+            if path.is_dir() {
+                paths.extend(fs::read_dir(path)?.map_ok(|it| it.path()).collect::<Result<Vec<_>, _>>()?);
+            } else if !path.iter().any(|part| part == "links") {
+                counts.push(keys(&MapData::from_pin(path)?)?);
+            }
+        }
+        ensure!(!counts.is_empty(), "{} has pinned no map", node.name());
+        Ok(counts.into_iter().sum())
+    })
+}
+
+/// aya walks only a map whose key has a known type.
+fn keys(map: &MapData) -> Result<usize> {
+    const BPF_MAP_GET_NEXT_KEY: i32 = 4;
+    let mut key = vec![0u8; map.info()?.key_size() as usize];
+    let (descriptor, at) = (map.fd().as_fd().as_raw_fd() as u64, key.as_mut_ptr() as u64);
+    let has_next = |&count: &usize| {
+        let attributes = [descriptor, if count == 0 { 0 } else { at }, at];
+        // SAFETY: `key` has the map's key size, and outlives the call.
+        unsafe {
+            libc::syscall(libc::SYS_bpf, BPF_MAP_GET_NEXT_KEY, &attributes, size_of_val(&attributes)) == 0
+        }
+    };
+    Ok((0..).take_while(has_next).count())
 }
 
 async fn report(stage: &Stage<'_>) -> Result<NATNodeStatus> {

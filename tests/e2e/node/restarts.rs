@@ -14,7 +14,7 @@ const WITHOUT_API_SERVER: u32 = 13;
 /// The data of the steady packets, by which the sinks know them.
 const MARKER: u8 = 0xff;
 
-pub(super) fn cases() -> Vec<Case> {
+pub(crate) fn cases() -> Vec<Case> {
     cases![twenty_kills_lose_no_packet_and_reset_nothing]
 }
 
@@ -25,7 +25,8 @@ async fn twenty_kills_lose_no_packet_and_reset_nothing(stage: &Stage<'_>) -> Res
     for stage in Family::ALL.map(|family| stage.in_family(family)) {
         let ((vm, addresses), outsider) =
             (stage.vm([closed().primary(), listed()]).await?, stage.outsider()?);
-        for (client, to, server) in [(&*outsider, addresses[1], &*vm), (&*vm, outsider.ip, &*outsider)] {
+        let called = vm.behind(addresses[1]);
+        for (client, to, server) in [(&*outsider, addresses[1], &called), (&*vm, outsider.ip, &*outsider)] {
             steady.extend(Stream::both_ways(&stage, client, to, server).await?);
             for _ in 0..25 {
                 connections.push(client.call(Transport::Tcp, (to, OPEN)).await?);
@@ -62,7 +63,10 @@ async fn twenty_kills_lose_no_packet_and_reset_nothing(stage: &Stage<'_>) -> Res
             }
             witness.entries[0].digest = round.to_string();
             stage.program(&witness).await?;
-            if round == WITH_REBUILT_OBJECT && stage.datapath == Datapath::Ebpf {
+            if round == WITH_REBUILT_OBJECT
+                && stage.datapath == Datapath::Ebpf
+                && stage.delivery.is_translated()
+            {
                 let after = programs(stage.node)?;
                 ensure!(
                     after != before && after.iter().all(|hook| hook.len() == 1),

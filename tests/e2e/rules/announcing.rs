@@ -48,7 +48,7 @@ async fn a_move_updates_the_routers_cache(stage: &Stage<'_>) -> Result<()> {
     old.entries.clear();
     stage.program(&old).await?;
     let far_side = stage.on_other_node();
-    let mut new = far_side.pod().await?;
+    let mut new = far_side.guest().await?;
     new.add(address, whole().primary());
     far_side.program(&new).await?;
     router_learns(&far_side, address).await?;
@@ -60,7 +60,7 @@ async fn a_move_updates_the_routers_cache(stage: &Stage<'_>) -> Result<()> {
 }
 
 async fn an_address_that_others_announce_is_only_delivered(stage: &Stage<'_>) -> Result<()> {
-    let (mut vm, outsider) = (stage.pod().await?, stage.outsider()?);
+    let (mut vm, outsider) = (stage.guest().await?, stage.outsider()?);
     let address = vm.add(stage.address(), whole().primary());
     vm.entries[0].announce = Announce::None;
     stage.program(&vm).await?;

@@ -146,7 +146,7 @@ async fn the_next_holder_inherits_no_flow(stage: &Stage<'_>) -> Result<()> {
     let inward = outsider.call(Transport::Udp, (address, OPEN)).await?;
     old.entries.clear();
     stage.program(&old).await?;
-    let mut new = stage.pod().await?;
+    let mut new = stage.guest().await?;
     new.add(address, closed().primary());
     stage.program(&new).await?;
     ensure_eq!(stage.mapping(address)?.counters, Default::default());

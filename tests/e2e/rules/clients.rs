@@ -19,19 +19,23 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// `client` gets what each address's filter allows and no more, and is shown as `own`, or
-/// without that as the address that it called.
+/// without that as the address that it called, if that is translated.
 async fn calls_under_the_filter(
     client: &End,
     own: Option<IpAddr>,
-    vm: &End,
+    vm: &Workload,
     addresses: [IpAddr; 2],
 ) -> Result<()> {
     for address in addresses {
-        reaches_as(client, address, vm, own.unwrap_or(address)).await?;
+        match own.or(vm.delivery.is_translated().then_some(address)) {
+            Some(shown) => reaches_as(client, address, vm, shown).await?,
+            None => drop(flows(client, address, vm).await?),
+        }
     }
     let [open, filtered] = addresses;
     client.ping(open, 0).await?;
-    tokio::try_join!(blocks_both(client, (filtered, UNLISTED), vm), client.unechoed(filtered)).map(drop)
+    let target = vm.behind(filtered);
+    tokio::try_join!(blocks_both(client, (filtered, UNLISTED), &target), client.unechoed(filtered)).map(drop)
 }
 
 async fn is_served(stage: &Stage<'_>, client: &End, own: Option<IpAddr>) -> Result<()> {

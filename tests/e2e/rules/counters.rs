@@ -36,6 +36,7 @@ fn external(paths: Paths) -> Traffic {
 async fn packets_and_bytes_are_exact(stage: &Stage<'_>) -> Result<()> {
     let ((vm, [idle, address]), outsider) =
         (stage.vm([whole().primary(), whole()]).await?, stage.outsider()?);
+    let vm = vm.behind(address);
     let (outside, inside, far) = (outsider.wire()?, vm.wire()?, SocketAddr::new(outsider.ip, 5000));
     let _listeners = (vm.host.udp((vm.ip, 5000).into())?, outsider.host.udp(far)?);
     let (inward, outward) =

@@ -90,16 +90,19 @@ async fn an_error_finds_a_client_inside_the_cluster(stage: &Stage<'_>) -> Result
     Ok(())
 }
 
-/// Between `client` and a VM lie `router`, the node and the pod network's router.
+/// Between `client` and a VM lie `router`, the node and, unless the address is routed, the pod network's router.
 async fn the_node_is_a_hop(stage: &Stage<'_>) -> Result<()> {
     let ((vm, [address]), outsider) = (stage.vm([whole().primary()]).await?, stage.outsider()?);
     serves(&vm, address, &outsider).await?;
     let (outside, inside) = (outsider.wire()?, vm.wire()?);
     let inward = Packet::udp((outsider.ip, 5000), (address, 5000), b"in");
     let outward = Packet::udp((vm.ip, 5000), (outsider.ip, 5000), b"out");
-    for (near, packet, far) in [(&outside, inward, &inside), (&inside, outward, &outside)] {
-        ensure_eq!(crosses(near, &packet, far).await?.hops, packet.hops - 3);
-        near.send(&Packet { hops: 2, ..packet.clone() })?;
+    let inner_hops = u8::from(stage.delivery.is_translated());
+    for (near, packet, far, hops) in
+        [(&outside, inward, &inside, 2), (&inside, outward, &outside, 1 + inner_hops)]
+    {
+        ensure_eq!(crosses(near, &packet, far).await?.hops, packet.hops - 2 - inner_hops);
+        near.send(&Packet { hops, ..packet.clone() })?;
         ensure_eq!(next_inner_packet(near, IcmpError::TimeExceeded).await?.ends(), packet.ends());
     }
     Ok(())
@@ -143,8 +146,8 @@ async fn ten_megabytes_cross_a_narrow_hop_each_way(stage: &Stage<'_>) -> Result<
     }
     client.call(Transport::Tcp, (secondary, OPEN)).await?.echo(10_000_000).await?;
     vm.call(Transport::Tcp, (server.ip, OPEN)).await?.echo(10_000_000).await?;
-    for outsider in [client.ip, server.ip] {
-        let route = stage.ip(&vm.host, &format!("route get {outsider}"))?;
+    for (outsider, address) in [(client.ip, secondary), (server.ip, primary)] {
+        let route = stage.ip(&vm.host, &format!("route get {outsider} from {}", vm.behind(address).ip))?;
         ensure!(route.contains("mtu 1280"), "the VM never met the narrow hop: {route}");
     }
     Ok(())
@@ -159,7 +162,8 @@ async fn a_truncated_packet_is_dropped_and_counted(stage: &Stage<'_>) -> Result<
     let ((vm, addresses), outsider) = (stage.vm([whole().primary(), listed()]).await?, stage.outsider()?);
     for address in addresses {
         outsider.call(Transport::Udp, (address, OPEN)).await?;
-        none_crosses(&outsider.wire()?, &truncated(outsider.ip, address), &vm.wire()?).await?;
+        none_crosses(&outsider.wire()?, &truncated(outsider.ip, address), &vm.behind(address).wire()?)
+            .await?;
         ensure_eq!(stage.drops(address)?, 2);
     }
     Ok(())

@@ -44,7 +44,7 @@ fn unusual(from: SocketAddr, to: SocketAddr, answer: bool) -> [Packet; 3] {
 async fn whole_ip_passes_sctp_esp_and_gre(stage: &Stage<'_>) -> Result<()> {
     let (vm, addresses) = stage.vm([whole().primary(), whole()]).await?;
     for address in addresses {
-        let outsider = stage.outsider()?;
+        let (outsider, vm) = (stage.outsider()?, vm.behind(address));
         let (outside, inside, client) = (outsider.wire()?, vm.wire()?, SocketAddr::new(outsider.ip, 5000));
         let calls = unusual(client, (address, OPEN).into(), false);
         for (call, answer) in calls.into_iter().zip(unusual((vm.ip, OPEN).into(), client, true)) {
@@ -111,11 +111,12 @@ async fn source_ranges_narrow_both_methods(stage: &Stage<'_>) -> Result<()> {
     let grants = [whole().primary(), listed().with_icmp()].map(|grant| grant.only_from(friend.ip));
     let (vm, addresses) = stage.vm(grants).await?;
     for address in addresses {
+        let vm = vm.behind(address);
         reaches(&friend, address, &vm).await?;
         friend.ping(address, 0).await?;
         tokio::try_join!(blocks_both(&blocked, (address, OPEN), &vm), blocked.unechoed(address))?;
     }
-    blocks_both(&friend, (addresses[1], UNLISTED), &vm).await
+    blocks_both(&friend, (addresses[1], UNLISTED), &vm.behind(addresses[1])).await
 }
 
 async fn an_empty_list_allows_nothing(stage: &Stage<'_>) -> Result<()> {
@@ -139,6 +140,7 @@ async fn ranges_of_one_family_close_the_other(stage: &Stage<'_>) -> Result<()> {
 
 async fn options_and_extension_headers_hide_no_port(stage: &Stage<'_>) -> Result<()> {
     let ((vm, [_, address]), outsider) = (stage.vm([closed().primary(), listed()]).await?, stage.outsider()?);
+    let vm = vm.behind(address);
     let (outside, inside, client) = (outsider.wire()?, vm.wire()?, SocketAddr::new(outsider.ip, 5000));
     let padded = |packet| Packet { options: true, ..packet };
     let both = |port| {

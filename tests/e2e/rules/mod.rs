@@ -13,7 +13,7 @@ mod outbound;
 mod pod_networks;
 mod policy;
 mod port_rules;
-mod services;
+pub(crate) mod services;
 mod two_addresses;
 
 use lab::{Cni, shared::wants_all_of_ovn};
@@ -38,8 +38,53 @@ const REPRESENTATIVE: &[&str] = &[
     "fragments::the_workloads_own_leave_from_its_primary",
 ];
 
-pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
-    let everywhere = [
+/// Those that hold for routed addresses as they are.
+const ALSO_ROUTED: &[&str] = &[
+    "inbound::whole_ip_shows_the_client",
+    "inbound::whole_ip_passes_sctp_esp_and_gre",
+    "inbound::a_port_list_allows_only_its_ports",
+    "inbound::a_port_list_allows_only_its_protocols",
+    "inbound::echo_needs_allow_icmp",
+    "inbound::replies_pass_any_filter",
+    "inbound::source_ranges_narrow_both_methods",
+    "inbound::an_empty_list_allows_nothing",
+    "inbound::options_and_extension_headers_hide_no_port",
+    "errors::an_error_from_any_router_passes_any_filter",
+    "errors::an_error_about_no_flow_is_dropped",
+    "errors::the_workloads_error_quotes_the_public_address",
+    "errors::an_error_finds_a_client_inside_the_cluster",
+    "errors::the_node_is_a_hop",
+    "errors::the_nodes_too_big_quotes_what_the_sender_knows",
+    "errors::ten_megabytes_cross_a_narrow_hop_each_way",
+    "errors::a_truncated_packet_is_dropped_and_counted",
+    "fragments::any_order_reaches_an_open_port",
+    "fragments::no_piece_reaches_a_closed_port",
+    "fragments::the_workloads_own_leave_from_its_primary",
+    "checksums::large_segments_arrive_intact",
+    "clients::a_vm_on_the_same_node",
+    "clients::a_vm_on_another_node",
+    "clients::a_pod_on_the_same_node",
+    "clients::a_pod_on_another_node",
+    "clients::a_process_on_the_same_node",
+    "clients::a_process_on_another_node",
+    "clients::an_outsider_cannot_pose_as_a_public_address",
+    "changes::another_address_comes_and_goes",
+    "changes::closing_a_port_stops_new_flows",
+    "changes::a_narrower_filter_ends_the_flows_that_it_refuses",
+    "changes::the_next_holder_inherits_no_flow",
+    "changes::suspension_stops_both_ways",
+    "announcing::the_node_answers_without_owning_the_address",
+    "announcing::a_move_updates_the_routers_cache",
+    "announcing::an_address_that_others_announce_is_only_delivered",
+    "counters::packets_and_bytes_are_exact",
+];
+
+pub(crate) fn routed_cases() -> Vec<Case> {
+    pick(&all(), ALSO_ROUTED)
+}
+
+fn everywhere() -> Vec<Case> {
+    [
         inbound::cases(),
         outbound::cases(),
         clients::cases(),
@@ -47,7 +92,10 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         services::cases(),
         fragments::cases(),
     ]
-    .concat();
+    .concat()
+}
+
+fn all() -> Vec<Case> {
     let on_kube_ovn = [
         two_addresses::cases(),
         errors::cases(),
@@ -58,7 +106,11 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         port_rules::cases(),
         egress_rules::cases(),
     ];
-    let all = [everywhere.clone(), on_kube_ovn.concat()].concat();
+    [everywhere(), on_kube_ovn.concat()].concat()
+}
+
+pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
+    let (everywhere, all) = (everywhere(), all());
     let few = pick(&all, REPRESENTATIVE);
     let on = |cni, cases: &[Case]| {
         let venue = Venue::new(Seating::SharedNodes, datapath, cni, |lab| lab.nodes(2).with_kube_proxy());

@@ -11,14 +11,14 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-struct Service {
-    cluster_ip: IpAddr,
+pub(crate) struct Service {
+    pub(crate) cluster_ip: IpAddr,
     node_port: u16,
     load_balanced: IpAddr,
 }
 
 /// An ordinary LoadBalancer Service that keeps its clients' addresses, routed to the pod's node.
-async fn service(stage: &Stage<'_>, pod: &Workload) -> Result<Service> {
+pub(crate) async fn service(stage: &Stage<'_>, pod: &Workload) -> Result<Service> {
     let load_balanced = stage.address();
     let service = stage.lab.admin.apply_with_ingress(pod.service(), load_balanced).await?;
     stage.ip(stage.lab.router(), &format!("route add {load_balanced} via {}", stage.node_ip()))?;
