@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use crate::{
     Family,
+    limits::EXCLUSIONS_PER_CLASS,
     range::{ParseError, Range},
 };
 
@@ -87,6 +88,52 @@ impl Block {
         }
         self.step = host_bits.saturating_add(1);
         Ok(())
+    }
+
+    /// Cuts a class's `exclude` out of its blocks. It comes last, so that the pieces keep back what the whole did.
+    pub fn exclude(blocks: &[Self], written: &[String]) -> Result<Vec<Self>, String> {
+        if written.len() > EXCLUSIONS_PER_CLASS {
+            return Err(format!(
+                "parameters: exclude has over {EXCLUSIONS_PER_CLASS} entries; join some into ranges"
+            ));
+        }
+        let mut left = blocks.to_vec();
+        for (at, text) in written.iter().enumerate() {
+            let hole: Range = text.parse().map_err(|error| format!("parameters: exclude[{at}]: {error}"))?;
+            // Most likely mistyped, and then the address that was meant would be given out.
+            if !blocks.iter().any(|block| block.range.overlaps(&hole)) {
+                return Err(format!(
+                    "parameters: exclude[{at}]: {hole} is in none of the class's addresses; correct or remove it"
+                ));
+            }
+            left = left.into_iter().flat_map(|block| block.around(hole)).flatten().collect();
+        }
+        if left.is_empty() && !blocks.is_empty() {
+            return Err("parameters: exclude leaves no address; narrow it, or add to addresses".into());
+        }
+        Ok(left)
+    }
+
+    /// What is left below and above `hole`. A prefix that it touches goes whole.
+    fn around(self, hole: Range) -> [Option<Self>; 2] {
+        if !self.range.overlaps(&hole) {
+            return [Some(self), None];
+        }
+        let family = self.range.family();
+        let piece = |first: u128, last: u128| {
+            let usable = (self.usable.0.max(first), self.usable.1.min(last));
+            (usable.0 <= usable.1).then(|| {
+                let range = Range { first: address(family, first), last: address(family, last) };
+                Self { range, usable, is_cidr: false, step: self.step }
+            })
+        };
+        let host_bits = self.step - 1;
+        let below = (number(hole.first()) & !host_bits).checked_sub(1);
+        let above = (number(hole.last()) | host_bits).checked_add(1);
+        [
+            below.and_then(|last| piece(number(self.range.first()), last)),
+            above.and_then(|first| piece(first, number(self.range.last()))),
+        ]
     }
 
     /// Whether `ip` is one that may be given out.
@@ -183,6 +230,39 @@ mod tests {
         assert_eq!((Block::size(&blocks, Family::IPv4), given.len()), (9, 9));
         assert_eq!(["192.0.2.8", "192.0.2.9"].map(|ip| blocks[0].gives(ip.parse().unwrap())), [false, true]);
         assert_eq!(Block::size(&blocks, Family::IPv6), u128::MAX);
+    }
+
+    fn excluding(blocks: &[Block], holes: &[&str]) -> Result<Vec<Block>, String> {
+        Block::exclude(blocks, &holes.iter().map(|hole| hole.to_string()).collect_vec())
+    }
+
+    #[test]
+    fn any_two_exclusions_take_just_their_own_addresses() {
+        let whole = blocks(&["192.0.2.8/29", "192.0.2.14-192.0.2.17", "192.0.2.99"]);
+        let ip = |host: u8| IpAddr::from([192, 0, 2, host]);
+        let holes = (8..=17).array_combinations().chain((8..=17).map(|host| [host, host])).collect_vec();
+        for pair in holes.iter().array_combinations::<2>() {
+            let written = pair.map(|&[first, last]| format!("{}-{}", ip(first), ip(last)));
+            let left = Block::exclude(&whole, &written).unwrap();
+            let is_kept = |host: &u8| pair.iter().all(|[first, last]| !(first..=last).contains(&host));
+            let wanted = (9..=17).chain([99]).filter(is_kept).map(ip).collect_vec();
+            let given = (0..=255).map(ip).filter(|&ip| left.iter().any(|block| block.gives(ip)));
+            assert_eq!(given.collect_vec(), wanted, "{written:?}");
+            assert_eq!(Block::size(&left, Family::IPv4), wanted.len() as u128, "{written:?}");
+        }
+    }
+
+    #[test]
+    fn an_exclusion_takes_each_prefix_that_it_touches_and_may_reach_either_end_of_the_space() {
+        let mut cut = blocks(&["2001:db8:1::/62"]);
+        cut[0].cut_into_prefixes(64).unwrap();
+        let left = excluding(&cut, &["2001:db8:1:1::5", "2001:db8:1:2:8000::/65"]).unwrap();
+        assert_eq!(walk(&left, Family::IPv6, 3), ["2001:db8:1::", "2001:db8:1:3::", "2001:db8:1::"]);
+        assert_eq!(Block::size(&left, Family::IPv6), 2);
+        for (everything, family) in [("0.0.0.0/0", Family::IPv4), ("::/0", Family::IPv6)] {
+            let left = excluding(&blocks(&["192.0.2.0/24", "2001:db8::/64"]), &[everything]).unwrap();
+            assert_eq!((left.len(), Block::size(&left, family)), (1, 0));
+        }
     }
 
     #[test]

@@ -16,3 +16,5 @@ pub const EGRESS_RULES_PER_WORKLOAD: usize = 32;
 pub const RANGES_PER_EGRESS_RULE: usize = 32;
 /// A guest is told of each in its router advertisements.
 pub const PREFIXES_PER_WORKLOAD: usize = 4;
+/// Entries of `parameters.exclude`. Each can split a range in two.
+pub const EXCLUSIONS_PER_CLASS: usize = 256;

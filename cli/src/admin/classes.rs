@@ -14,7 +14,7 @@ use mooring_api::{
     keys::{BUILT_IN_PROVISIONER, CILIUM_PROVISIONER, METALLB_PROVISIONER, annotation},
     pool::{CiliumLoadBalancerIPPool, IPAddressPool, Pool},
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
@@ -57,6 +57,9 @@ impl Class {
         if let Some(length) = length.and_then(|length| u8::try_from(length).ok()) {
             blocks.retain_mut(|block| block.cut_into_prefixes(length).is_ok());
         }
+        let exclude = parameters.get("exclude").and_then(|list| Vec::<String>::deserialize(list).ok());
+        // The class's status tells of a wrong entry.
+        let blocks = Block::exclude(&blocks, &exclude.unwrap_or_default()).unwrap_or(blocks);
         Self { object, blocks }
     }
 

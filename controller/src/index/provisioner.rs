@@ -62,6 +62,7 @@ pub(crate) struct BuiltInParameters {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct ForBuiltIn {
     addresses: Vec<String>,
+    exclude: Vec<String>,
     announce: Option<String>,
     interfaces: Vec<String>,
     ipv6_prefix_length: Option<u8>,
@@ -101,7 +102,7 @@ impl BuiltInParameters {
             blocks.iter_mut().for_each(Block::keep_back_router_anycast);
         }
         Ok(Self {
-            blocks,
+            blocks: Block::exclude(&blocks, &written.exclude)?,
             announce,
             interfaces,
             ipv6_prefix_length: written.ipv6_prefix_length,

@@ -35,7 +35,7 @@ pub(crate) fn withheld(cx: &Context, address: &Address) -> Option<String> {
     }
     (address.is_from_class && !is_given).then(|| {
         format!(
-            "{ip} is outside the ranges of class {}; add it to them, or delete this IPAddress",
+            "{ip} is outside the ranges of class {}, or excluded from them; add it to them, or delete this IPAddress",
             address.class
         )
     })

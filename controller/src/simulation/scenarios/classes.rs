@@ -31,6 +31,11 @@ scenarios!(
             (json!({ "addresses": "192.0.2.0/24" }), "addresses: invalid type"),
             (json!({ "addresses": [] }), "must list"),
             (json!({ "adresses": [] }), "unknown field `adresses`"),
+            (json!({ "exclude": ["192.0.2.1", "192.0.2.7/28"] }), "exclude[1]: 192.0.2.7/28 has host bits"),
+            (json!({ "exclude": ["192.0.3.1"] }), "exclude[0]: 192.0.3.1/32 is in none of"),
+            (json!({ "exclude": ["192.0.2.1-192.0.2.254"] }), "leaves no address"),
+            (json!({ "exclude": "192.0.2.1" }), "exclude: invalid type"),
+            (json!({ "exclude": vec!["192.0.2.1"; 257] }), "over 256 entries"),
             (json!({ "announce": "BGP" }), "L2, Route or None"),
             (json!({ "interfaces": ["eth0; reboot"] }), "not an interface's name"),
             (json!({ "addresses": ["203.0.113.200-203.0.114.1"] }), "class public uses"),
@@ -43,6 +48,37 @@ scenarios!(
             s.says(Class, "public", "Accepted", Accepted, "");
             s.delete(Class, "other");
         }
+    }
+
+    fn an_excluded_address_stays_with_its_claim_and_goes_to_no_other() {
+        let mut s = Scene::attached();
+        s.add(Claim, "a/idle", json!({ "spec": {} }));
+        s.add(Address, "ip-203-0-113-3", address("203.0.113.3"));
+        s.patch(Class, "public", parameters(json!({ "exclude": [" 203.0.113.0 / 29 ", "203.0.113.9"] })));
+        assert_eq!([s.phase(Attachment, "a/x"), s.phase(Claim, "a/idle")], ["Attached", "Bound"]);
+        assert_eq!(s.map()["addresses"][0]["address"], "203.0.113.1");
+        s.told(Address, "ip-203-0-113-3", AddressWithheld, "excluded");
+
+        s.delete(Claim, "a/idle");
+        for (claim, ip) in [("a/next", "203.0.113.8"), ("b/next", "203.0.113.10")] {
+            s.add(Claim, claim, json!({ "spec": {} }));
+            assert_eq!(s.addresses(Claim, claim), ip);
+        }
+        s.measures("mooring_class_usable_addresses", &["public", "IPv4"], 246.0);
+        s.measures("mooring_class_free_addresses", &["public", "IPv4"], 244.0);
+
+        s.patch(Class, "public", parameters(json!({ "exclude": null })));
+        s.add(Claim, "b/last", json!({ "spec": {} }));
+        assert_eq!(s.addresses(Claim, "b/last"), "203.0.113.3");
+    }
+
+    fn what_a_class_excludes_may_be_the_nodes_or_another_classs() {
+        let mut s = Scene::bare("--provisioner=built-in");
+        let exclude = parameters(json!({ "exclude": ["198.51.100.0/25"] }));
+        s.add(Class, "lan", merged(class(&["198.51.100.0/24"]), exclude));
+        s.add(Class, "few", class(&["198.51.100.64/30"]));
+        s.says(Class, "lan", "Accepted", Accepted, "");
+        s.says(Class, "few", "Accepted", Accepted, "");
     }
 
     fn ranges_are_read_as_people_write_them() {
