@@ -15,6 +15,7 @@ pub mod egress;
 mod family;
 pub mod filter;
 pub mod gateway;
+pub mod history;
 pub mod inspect;
 pub mod keys;
 pub mod limits;
@@ -44,5 +45,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         nat::NATMap::crd(),
         nat::NATNode::crd(),
         nat::NATConfig::crd(),
+        history::IPAddressHistory::crd(),
+        history::IPAddressHistorySlice::crd(),
     ]
 }

@@ -81,6 +81,12 @@ impl serde::Serialize for Allocation {
     }
 }
 
+impl<'de> serde::Deserialize<'de> for Allocation {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -51,6 +51,12 @@ controller:
 ledger:
   enabled: true
 
+# Records who holds each address, for `kubectl mooring history`.
+history:
+  enabled: true
+  # How long a record is kept after it ends.
+  retentionDays: 90
+
 provisioners:
   # Serves classes of mooring.drivers.local.sdn.cozystack.io.
   builtIn:

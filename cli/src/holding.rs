@@ -336,6 +336,14 @@ impl FromStr for Selector {
     }
 }
 
+/// For a command that spans namespaces and times, across which a name means nothing.
+pub(crate) fn ip_or_prefix(text: &str) -> Result<Allocation, String> {
+    match text.parse() {
+        Ok(Selector::Address(address)) => Ok(address),
+        _ => text.parse::<Allocation>().map_err(|error| error.to_string()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,6 +9,7 @@ mod output;
 mod progress;
 mod proxy;
 mod tenant;
+mod time;
 
 use std::{io, process::ExitCode};
 
@@ -111,6 +112,11 @@ enum Command {
     Preflight(admin::Preflight),
     /// (admin) Reserve the addresses that Services already show
     Adopt(admin::Adopt),
+    /// (admin) Show who held an address, and when
+    #[command(
+        after_help = "Examples:\n  kubectl mooring history 203.0.113.7\n  kubectl mooring history 203.0.113.7 --at '2026-01-31 14:05 UTC'"
+    )]
+    History(admin::History),
     /// (admin) Print every class, address, claim and attachment, for restore
     Backup,
     /// (admin) Make what a backup has and the cluster lacks, with the same addresses
@@ -159,6 +165,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         },
         Command::Preflight(command) => command.run(cluster, output).await,
         Command::Adopt(command) => command.run(cluster, output).await,
+        Command::History(command) => command.run(cluster, output).await,
         Command::Backup => admin::backup(cluster, output).await,
         Command::Resume(command) => command.run(cluster, output).await,
         Command::Restore(command) => command.run(cluster, output).await,

@@ -15,6 +15,7 @@
 //! A module imports only from those in its own group and below. See `docs/engine.md`.
 
 mod engine;
+mod history;
 mod metrics;
 mod shell;
 #[cfg(test)]

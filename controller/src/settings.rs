@@ -27,6 +27,9 @@ pub(crate) struct Settings {
     /// Write NATMaps and the NATConfig.
     #[arg(long, action = ArgAction::Set, default_value_t = true)]
     pub placement: bool,
+    /// Record who holds each address in the cluster, and keep each record for so many days after it ends.
+    #[arg(long, value_name = "DAYS", value_parser = clap::value_parser!(u16).range(1..=3660))]
+    pub history_days: Option<u16>,
 
     /// The namespace of the agents' pods.
     #[arg(long, default_value = "mooring-system")]

@@ -136,3 +136,21 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "The controller's writes keep failing. See its log."}
+  - name: the history fills up, and then stops
+    interval: 1m
+    input_series:
+      - {series: 'mooring_history_recorded_timestamp_seconds{instance="a"}', values: 0+60x19 1200x20}
+      - {series: 'mooring_history_dropped_records_total{instance="a"}', values: 0x9 3x30}
+    alert_rule_test:
+      - {alertname: MooringHistoryDropsRecords, eval_time: 5m}
+      - alertname: MooringHistoryDropsRecords
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The address history drops records before their time. See kubectl get ipaddresshistoryslices -o yaml."}
+      - {alertname: MooringHistoryBehind, eval_time: 24m}
+      - alertname: MooringHistoryBehind
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The controller cannot write who holds each address. See its log."}

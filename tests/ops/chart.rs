@@ -23,6 +23,7 @@ fn a_wrong_value_is_refused_by_name() -> Result<()> {
         ("agent.probePort=9733", "agent.probePort"),
         ("agent.announceEvery=100000", "/agent/announceEvery"),
         ("placement.internalRanges={pods}", "/placement/internalRanges/0"),
+        ("history.retentionDays=0", "/history/retentionDays"),
         ("cleanup=yes", "/cleanup"),
         ("cleanup=true,placement.enabled=false", "placement.enabled"),
         ("datapath=iptables", "auto, ebpf or nftables"),

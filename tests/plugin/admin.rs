@@ -11,7 +11,7 @@ use lab::{
 use mooring_api::Family::IPv4;
 use serde_json::{Value, json};
 
-use crate::plugin::Plugin;
+use crate::{history, plugin::Plugin};
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -42,6 +42,11 @@ async fn an_admin_sees_what_the_nodes_do() -> Result<()> {
         scene.node_flows_and_top_show_real_traffic().await.context("node, flows and top")?;
         scene.classes_count_every_state().await.context("classes")?;
         scene.adopt_keeps_the_service_and_its_connections().await.context("adopt")?;
+        history::it_answers_for_a_deleted_address_after_a_restart(lab, &scene.admin)
+            .await
+            .context("history")?;
+        history::churn_stays_within_its_slice_and_shows(lab, &scene.admin).await.context("churn")?;
+        // Last, as it leaves cozy-proxy on a node.
         scene.preflight_names_what_would_change().await.context("preflight")
     };
     Lab::builder().nodes(2).run(test).await

@@ -7,6 +7,7 @@ mod backup;
 mod cozystack;
 mod distributions;
 mod explain;
+mod history;
 mod journey;
 mod pages;
 mod plain;

@@ -66,6 +66,7 @@ fn stage_of(kind: &str) -> Result<&'static str> {
         "IPAddressClass" | "IPAddress" | "IPAddressClaim" | "IPAddressAllowance" => "ledger",
         "EndpointAttachment" => "attachments",
         "NATMap" | "NATNode" | "NATConfig" => "placement",
+        "IPAddressHistory" | "IPAddressHistorySlice" => "history",
         _ => bail!("no stage of the chart installs {kind}: add it to xtask/src/generate.rs"),
     })
 }

@@ -68,3 +68,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The controller's writes keep failing. See its log.
+      - alert: MooringHistoryBehind
+        expr: time() - max(mooring_history_recorded_timestamp_seconds > 0) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The controller cannot write who holds each address. See its log.
+      - alert: MooringHistoryDropsRecords
+        expr: sum(increase(mooring_history_dropped_records_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The address history drops records before their time. See kubectl get ipaddresshistoryslices -o yaml.

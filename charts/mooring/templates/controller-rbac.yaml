@@ -60,6 +60,10 @@ rules:
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddresses], verbs: [delete]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressallowances], verbs: [get, list, watch, create, patch, delete]}
   {{- end }}
+  {{- if .Values.history.enabled }}
+  - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddresshistories], verbs: [get, create, update]}
+  - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddresshistoryslices], verbs: [get, list, create, update, delete]}
+  {{- end }}
   {{- if $provisions }}
   - {apiGroups: [""], resources: [services], verbs: [patch]}
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddressclasses/status], verbs: [patch]}

@@ -44,6 +44,9 @@ spec:
             - --ledger={{ .Values.ledger.enabled }}
             - --attachments={{ .Values.attachments.enabled }}
             - --placement={{ .Values.placement.enabled }}
+            {{- if .Values.history.enabled }}
+            - --history-days={{ .Values.history.retentionDays }}
+            {{- end }}
             {{- if .Values.provisioners.builtIn.enabled }}
             - --provisioner=built-in
             {{- end }}

@@ -53,6 +53,7 @@ rules:
   - apiGroups: [local.sdn.cozystack.io]
     resources: [ipaddressallowances, natmaps, natnodes, natconfigs]
     verbs: [get, list, watch]
+  - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddresshistories, ipaddresshistoryslices], verbs: [get, list, watch]}
   # For `resume --cluster`.
   - {apiGroups: [local.sdn.cozystack.io], resources: [natconfigs], verbs: [patch]}
 {{- range .Values.quotas }}

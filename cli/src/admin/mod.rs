@@ -11,6 +11,7 @@ mod finding;
 #[cfg(test)]
 mod fixtures;
 mod flows;
+pub(crate) mod history;
 mod node;
 mod preflight;
 mod resume;
@@ -25,6 +26,7 @@ pub(crate) use doctor::doctor;
 pub(crate) use explain::Explain;
 pub(crate) use finding::Faulty;
 pub(crate) use flows::Flows;
+pub(crate) use history::History;
 use kube::{Resource, ResourceExt};
 use mooring_api::nat::Workload;
 pub(crate) use node::Node;

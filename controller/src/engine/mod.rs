@@ -10,6 +10,7 @@ mod work_queue;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry},
+    net::IpAddr,
     rc::Rc,
     time::Duration,
 };
@@ -17,6 +18,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use mooring_api::{
     Reason,
+    history::Holder,
     nat::{NATConfig, Workload},
 };
 use prometheus::{Registry, register_int_counter_with_registry, register_int_gauge_with_registry};
@@ -28,7 +30,7 @@ use work_queue::{Id, Inputs, WorkQueue};
 
 use crate::{
     decision::{Context, Event, Lock, Plan, Precondition, Request, Subject, Verb},
-    index::{AuditRecord, Change, DependencyTracker, Index, Key, Kind, Observed, Renewals},
+    index::{AuditRecord, Change, DependencyTracker, Index, Key, Kind, Observed, Renewals, Sighting},
     metrics,
     round_robin::{Lane, RoundRobin},
     settings::Settings,
@@ -171,6 +173,17 @@ impl Engine {
         // The next task must not be taken to have read all this.
         self.tracker.read.take();
         described
+    }
+
+    pub(crate) fn holders_of(&self, ip: IpAddr) -> Vec<Holder> {
+        let holders = self.index.holders_of(ip);
+        // No task has read this.
+        self.tracker.read.take();
+        holders
+    }
+
+    pub(crate) fn sightings(&self) -> Vec<Sighting> {
+        self.index.sightings()
     }
 
     /// Queues the next task of the resync, unless others are due. Returns when to call this again.

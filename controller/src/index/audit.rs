@@ -67,6 +67,13 @@ pub(crate) struct AuditRecord {
     fact: Fact,
 }
 
+impl AuditRecord {
+    /// The address, if the record is of its claim or its workload.
+    pub(crate) fn changed_holder(&self) -> Option<IpAddr> {
+        matches!(self.fact.relation, Relation::Bound | Relation::Attached).then_some(self.fact.address)
+    }
+}
+
 fn claim_of(address: &Address) -> Option<Named> {
     address.claim.as_ref().map(|claim| Named { name: claim.name().into(), uid: address.claim_uid.clone() })
 }

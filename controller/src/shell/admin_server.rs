@@ -10,6 +10,7 @@ use prometheus::{
 };
 use tokio::sync::{mpsc, oneshot};
 
+use super::history;
 use crate::{
     decision::Event,
     engine::{Engine, Reply},
@@ -27,6 +28,7 @@ pub(super) struct Telemetry {
     requests: IntCounterVec,
     events: IntCounterVec,
     pub(super) decisions: Histogram,
+    pub(super) history: history::Metrics,
 }
 
 impl Telemetry {
@@ -46,7 +48,8 @@ impl Telemetry {
         let help = "The time that one decision takes, without its requests.";
         let buckets = vec![1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0];
         let options = histogram_opts!("mooring_controller_reconcile_duration_seconds", help, buckets);
-        Ok(Self { health, scrapes, requests, events, decisions: Histogram::with_opts(options)? })
+        let decisions = Histogram::with_opts(options)?;
+        Ok(Self { health, scrapes, requests, events, decisions, history: history::Metrics::new()? })
     }
 
     pub(super) fn count_reply(&self, reply: &Reply) {
@@ -70,6 +73,7 @@ impl Telemetry {
                 .set(is_at_work.into());
             if is_at_work {
                 engine.describe(&registry)?;
+                self.history.register(&registry)?;
             }
             Ok(registry)
         };

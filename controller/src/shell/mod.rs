@@ -3,6 +3,7 @@
 mod admin_server;
 mod election;
 mod events;
+mod history;
 mod object;
 mod request;
 mod rollback;
@@ -20,6 +21,7 @@ use admin_server::Telemetry;
 use anyhow::Context;
 use election::{LeaderElection, Leadership};
 use futures::{StreamExt, stream::FuturesUnordered};
+use history::History;
 use jiff::Timestamp;
 use kube::Client;
 use tokio::{
@@ -80,6 +82,9 @@ async fn serve(
     reminder.reset();
     let mut resync = pin!(sleep(RESYNC_PAUSE));
     let mut rollbacks = rollback::watch(&client, went_back).boxed_local();
+    let mut history = settings
+        .history_days
+        .map(|days| History::new(&client, days, leadership.clone(), telemetry.history.clone()));
     loop {
         telemetry.health.beat(engine.awaited().is_empty());
         let may_write = present.may_write();
@@ -88,6 +93,9 @@ async fn serve(
                 let _timer = telemetry.decisions.start_timer();
                 jobs.extend(engine.next(Timestamp::now()).map(send));
             }
+        }
+        if let Some(history) = &mut history {
+            history.follow(&engine, present != Leadership::Standby);
         }
         if present != Leadership::Standby {
             telemetry.count_events(&engine.events);

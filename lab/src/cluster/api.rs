@@ -144,6 +144,7 @@ impl Cluster {
 
     /// The writes that the server has been asked for, done or refused, by the labels of its metric.
     /// Counts those to Mooring's kinds, and to these resources of the core group.
+    /// The IPAddressHistory is left out, since it is renewed like a Lease.
     pub async fn writes(&self, core: &[&str]) -> Result<BTreeMap<String, u64>> {
         let metrics = self.client.request_text(Request::new("").get("metrics", &Default::default())?).await?;
         let is_counted = |(labels, _): &(&str, &str)| {
@@ -151,6 +152,7 @@ impl Cluster {
                 values.iter().any(|it| labels.contains(&format!(",{label}=\"{it}\"")))
             };
             has("verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
+                && !has("resource", &["ipaddresshistories"])
                 && (has("group", &["local.sdn.cozystack.io"]) || has("group", &[""]) && has("resource", core))
         };
         let series = metrics
