@@ -44,6 +44,8 @@ pub mod annotation {
     pub const ADDRESS_UID: &str = "ipaddress.local.sdn.cozystack.io/uid";
     /// On a Released address: `"true"` says that its claim was minted, so it is deleted when it has rested.
     pub const MINTED: &str = "ipaddress.local.sdn.cozystack.io/minted";
+    /// On an address that is being transferred: its former `claimRef` as JSON, until that claim is deleted.
+    pub const FORMER_CLAIM: &str = "ipaddress.local.sdn.cozystack.io/former-claim";
     /// On a claim or attachment: the addresses that it has had. It takes no others while this stays.
     pub const ADDRESSES: &str = "local.sdn.cozystack.io/addresses";
     /// On a claim: the provisioner that may create its addresses.

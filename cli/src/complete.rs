@@ -84,7 +84,7 @@ async fn names(argument: &str, cluster: &Cluster) -> Result<Vec<String>> {
             let services = inventory().await?.services;
             services.iter().filter_map(Endpoint::of).map(|it| it.application.name).collect()
         }
-        "namespace" => names_of::<Namespace>(cluster).await?,
+        "namespace" | "from_namespace" | "to_namespace" => names_of::<Namespace>(cluster).await?,
         "node" => names_of::<NATNode>(cluster).await?,
         _ => Vec::new(),
     })

@@ -156,6 +156,13 @@ pub(crate) fn is_load_balancer(service: &Service) -> bool {
     service.spec.as_ref().is_some_and(|spec| spec.type_.as_deref() == Some("LoadBalancer"))
 }
 
+/// Whether it parks an idle address of MetalLB or Cilium.
+pub(crate) fn is_placeholder(service: &Service) -> bool {
+    [label::METALLB_PLACEHOLDER, label::CILIUM_PLACEHOLDER]
+        .iter()
+        .any(|&key| service.labels().contains_key(key))
+}
+
 /// The proxy's name is a setting of the chart, so placement's condition on a Service counts too.
 pub(crate) fn is_delegated(service: &Service) -> bool {
     let is_placed = condition::find(progress::service_conditions(service), PROGRAMMED).is_some();

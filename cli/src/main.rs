@@ -117,6 +117,14 @@ enum Command {
         after_help = "Examples:\n  kubectl mooring history 203.0.113.7\n  kubectl mooring history 203.0.113.7 --at '2026-01-31 14:05 UTC'"
     )]
     History(admin::History),
+    /// (admin) Reserve one address in particular for a namespace
+    #[command(after_help = "Examples:\n  kubectl mooring assign 203.0.113.25 --to tenant-a --name mail")]
+    Assign(admin::Assign),
+    /// (admin) Give one namespace's address to another, with no moment in which it is free
+    #[command(
+        after_help = "Examples:\n  kubectl mooring transfer 203.0.113.25 --from tenant-a --to tenant-b"
+    )]
+    Transfer(admin::Transfer),
     /// (admin) Print every class, address, claim and attachment, for restore
     Backup,
     /// (admin) Make what a backup has and the cluster lacks, with the same addresses
@@ -166,6 +174,8 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Preflight(command) => command.run(cluster, output).await,
         Command::Adopt(command) => command.run(cluster, output).await,
         Command::History(command) => command.run(cluster, output).await,
+        Command::Assign(command) => command.run(cluster, output).await,
+        Command::Transfer(command) => command.run(cluster, output).await,
         Command::Backup => admin::backup(cluster, output).await,
         Command::Resume(command) => command.run(cluster, output).await,
         Command::Restore(command) => command.run(cluster, output).await,

@@ -11,7 +11,7 @@ use lab::{
 use mooring_api::Family::IPv4;
 use serde_json::{Value, json};
 
-use crate::{history, plugin::Plugin};
+use crate::{assign, history, plugin::Plugin};
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -46,6 +46,12 @@ async fn an_admin_sees_what_the_nodes_do() -> Result<()> {
             .await
             .context("history")?;
         history::churn_stays_within_its_slice_and_shows(lab, &scene.admin).await.context("churn")?;
+        assign::an_address_goes_to_one_tenant_and_then_to_another(lab, &scene.admin)
+            .await
+            .context("assign")?;
+        assign::a_forced_transfer_passes_on_no_port_or_connection(lab, &scene.admin)
+            .await
+            .context("transfer")?;
         // Last, as it leaves cozy-proxy on a node.
         scene.preflight_names_what_would_change().await.context("preflight")
     };

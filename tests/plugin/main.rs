@@ -3,6 +3,7 @@
 //! The cases of a test share its lab and run in order, since starting one takes longer than they do.
 
 mod admin;
+mod assign;
 mod backup;
 mod cozystack;
 mod distributions;

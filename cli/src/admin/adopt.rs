@@ -15,7 +15,7 @@ use mooring_api::{
     claim::{ClaimFamily, IPAddressClaim, IPAddressClaimSpec},
     class::IPAddressClass,
     gateway::Gateway,
-    keys::{BUILT_IN_PROVISIONER, LOAD_BALANCER_CLASS, annotation, label},
+    keys::{BUILT_IN_PROVISIONER, LOAD_BALANCER_CLASS, annotation},
 };
 use serde_json::json;
 
@@ -130,13 +130,12 @@ impl<'a> Ledger<'a> {
     }
 
     fn is_unclaimed(&self, service: &Service) -> bool {
-        let parks = [label::METALLB_PLACEHOLDER, label::CILIUM_PLACEHOLDER];
         holding::is_load_balancer(service)
             && service.metadata.deletion_timestamp.is_none()
             && holding::claim_name(service).is_none()
             && self.gateway_of(service).and_then(holding::claim_name).is_none()
             && !holding::shown(service).is_empty()
-            && !parks.iter().any(|&key| service.labels().contains_key(key))
+            && !holding::is_placeholder(service)
     }
 
     /// Leaves out what an interrupted run has made already.

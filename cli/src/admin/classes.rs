@@ -3,6 +3,7 @@
 use std::{collections::HashMap, net::IpAddr};
 
 use anyhow::Result;
+use ipnet::IpNet;
 use itertools::Itertools;
 use kube::ResourceExt;
 use mooring_api::{
@@ -13,6 +14,7 @@ use mooring_api::{
     class::{ACCEPTED, Delivery, IPAddressClass},
     keys::{BUILT_IN_PROVISIONER, CILIUM_PROVISIONER, METALLB_PROVISIONER, annotation},
     pool::{CiliumLoadBalancerIPPool, IPAddressPool, Pool},
+    routed::Allocation,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -28,6 +30,9 @@ use crate::{
 pub(super) struct Class {
     pub(super) object: IPAddressClass,
     pub(super) blocks: Vec<Block>,
+    /// The same before `exclude`.
+    pub(super) listed: Vec<Block>,
+    prefix_length: Option<u8>,
 }
 
 impl Class {
@@ -42,7 +47,12 @@ impl Class {
         let parameters = &object.spec.parameters;
         let provisioner = object.spec.provisioner.as_str();
         if let Some(pool) = pool_of(&object).and_then(|id| pools.get(&id)) {
-            return Self { object, blocks: pool.blocks.clone() };
+            return Self {
+                object,
+                blocks: pool.blocks.clone(),
+                listed: pool.blocks.clone(),
+                prefix_length: None,
+            };
         }
         let written = parameters
             .get("addresses")
@@ -54,17 +64,28 @@ impl Class {
             blocks.iter_mut().for_each(Block::keep_back_router_anycast);
         }
         let length = parameters.get("ipv6PrefixLength").and_then(Value::as_u64);
-        if let Some(length) = length.and_then(|length| u8::try_from(length).ok()) {
+        let prefix_length = length.and_then(|length| u8::try_from(length).ok());
+        if let Some(length) = prefix_length {
             blocks.retain_mut(|block| block.cut_into_prefixes(length).is_ok());
         }
         let exclude = parameters.get("exclude").and_then(|list| Vec::<String>::deserialize(list).ok());
         // The class's status tells of a wrong entry.
-        let blocks = Block::exclude(&blocks, &exclude.unwrap_or_default()).unwrap_or(blocks);
-        Self { object, blocks }
+        let left = Block::exclude(&blocks, &exclude.unwrap_or_default()).unwrap_or_else(|_| blocks.clone());
+        Self { object, blocks: left, listed: blocks, prefix_length }
     }
 
     pub(super) fn holds(&self, address: IpAddr) -> bool {
         self.blocks.iter().any(|block| block.range.contains(address))
+    }
+
+    pub(super) fn excludes(&self, address: IpAddr) -> bool {
+        !self.holds(address) && self.listed.iter().any(|block| block.range.contains(address))
+    }
+
+    /// The address, or the prefix that the class would give out with it inside.
+    pub(super) fn allocation_around(&self, address: IpAddr) -> Allocation {
+        let prefix = self.prefix_length.and_then(|length| IpNet::new(address, length).ok());
+        Allocation::new(prefix.map_or(address, |it| it.network()), self.prefix_length)
     }
 
     pub(super) fn is_default(&self) -> bool {

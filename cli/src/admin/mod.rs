@@ -2,6 +2,7 @@
 
 mod adopt;
 mod agents;
+mod assign;
 mod backup;
 mod classes;
 mod doctor;
@@ -20,6 +21,7 @@ mod top;
 mod traffic;
 
 pub(crate) use adopt::Adopt;
+pub(crate) use assign::{Assign, Transfer};
 pub(crate) use backup::{Restore, backup};
 pub(crate) use classes::classes;
 pub(crate) use doctor::doctor;

@@ -79,7 +79,7 @@ async fn on_refusal(cluster: &Cluster, error: anyhow::Error, steps: &[Step], lef
 }
 
 /// Prints how things stand after a change, as `list` would.
-async fn report(cluster: &Cluster, part: Part, name: &str, output: Output) -> Result<()> {
+pub(crate) async fn report(cluster: &Cluster, part: Part, name: &str, output: Output) -> Result<()> {
     let inventory = inventory(cluster).await?;
     let selector = Selector::Name(Some(part), name.into());
     let holdings = inventory.holdings().into_iter().filter(|holding| selector.matches(holding)).collect_vec();
