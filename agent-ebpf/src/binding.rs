@@ -72,8 +72,40 @@ pub struct Binding {
     pub slot: Slot,
     /// Whether another node may hold flows of it that this one has yet to fetch.
     pub migrating: Flag,
-    /// Whether its filter has any [`PortRule`].
-    pub has_rules: Flag,
+    pub extras: Extras,
+}
+
+/// What a binding has in other maps.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Extras(u8);
+
+impl Extras {
+    /// Some [`PortRule`], under its filter's tag.
+    pub const PORT_RULES: Self = Self(1);
+    /// [`Rule`]s under its own tag, for the peers' ports to which it may open no flow.
+    pub const BLOCKED_PORTS: Self = Self(2);
+    /// A [`crate::Limiter`].
+    pub const LIMITS: Self = Self(4);
+    /// Its packets, as [`crate::Traced`].
+    pub const TRACED: Self = Self(8);
+
+    pub fn only_if(self, is_present: bool) -> Self {
+        Self(self.0 * u8::from(is_present))
+    }
+
+    #[inline(always)]
+    pub fn has(self, extra: Self) -> bool {
+        self.0 & extra.0 != 0
+    }
+}
+
+impl core::ops::BitOr for Extras {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
 }
 
 impl Binding {

@@ -1,12 +1,11 @@
 use core::ops::AddAssign;
 
 use bytemuck::{Pod, Zeroable};
-use strum::EnumCount;
 
 use crate::Tag;
 
 /// Why a packet was dropped. Add a reason at the end: its place is its index in the pinned counters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 #[repr(u8)]
 pub enum Reason {
     /// The port list does not allow this port or protocol.
@@ -31,6 +30,25 @@ pub enum Reason {
     OverShare,
     /// A routed address called a pod, a Service, a node or another network of the node.
     DestinationDenied,
+    /// An admin has blocked this port of the outside.
+    PortBlocked,
+    /// The address is over one of its limits.
+    RateLimited,
+}
+
+/// Names the count of one binding's drops for one [`Reason`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DropKey {
+    binding: Tag,
+    reason: u64,
+}
+
+impl DropKey {
+    #[inline(always)]
+    pub fn new(binding: Tag, reason: Reason) -> Self {
+        Self { binding, reason: reason as u64 }
+    }
 }
 
 /// As the workload sees it.
@@ -47,12 +65,13 @@ pub struct Counters {
     pub in_fast_path: Traffic,
     pub in_stack: Traffic,
     pub out_fast_path: Traffic,
-    /// Indexed by [`Reason`], with room for more reasons in the same layout.
-    pub drops: [u64; MAX_REASONS],
+    /// Indexed by [`Reason`]. Later reasons are counted under a [`DropKey`].
+    pub drops: [u64; Counters::REASONS],
 }
 
-const MAX_REASONS: usize = 12;
-const _: () = assert!(Reason::COUNT <= MAX_REASONS);
+impl Counters {
+    pub const REASONS: usize = 12;
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

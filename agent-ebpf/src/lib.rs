@@ -11,9 +11,11 @@ mod flow_table;
 mod guest;
 pub mod headers;
 mod hints;
+mod limiter;
 #[cfg(not(target_arch = "bpf"))]
 mod mapped;
 mod shared;
+mod trace;
 mod wire;
 
 pub use binding::*;
@@ -22,10 +24,12 @@ pub use flow::*;
 pub use flow_table::*;
 pub use guest::*;
 pub use hints::*;
+pub use limiter::*;
 #[cfg(not(target_arch = "bpf"))]
 pub use mapped::*;
 pub use shared::*;
 use strum::{EnumString, IntoStaticStr, VariantArray};
+pub use trace::*;
 pub use wire::*;
 
 /// Names the directory that holds the pinned maps and links.
@@ -115,6 +119,12 @@ pub enum Table {
     /// [`Tag`] to the outbound [`Traffic`] that nftables misses, since it counts an offloaded burst as one packet.
     /// The burst counter has public [`Address`] to [`Segments`] under this name.
     Segments,
+    /// [`DropKey`] to each CPU's count, for the reasons that [`Counters`] has no room for. The programs write this.
+    Drops,
+    /// [`Tag`] to its [`Limiter`].
+    Limiters,
+    /// A ring of [`Traced`] packets. The programs write this.
+    Trace,
     /// The one [`Globals`].
     Globals,
     /// The flow table's [`Bucket`]s.
@@ -143,6 +153,6 @@ macro_rules! map_data {
 
 #[cfg(not(target_arch = "bpf"))]
 map_data!(
-    Address, Backend, Binding, Counters, EgressKey, EgressRule, FlowKey, Guest, PortRule, Rule, Segments,
-    Tag, Traffic
+    Address, Backend, Binding, Counters, DropKey, EgressKey, EgressRule, FlowKey, Guest, NewLimiter,
+    PortRule, Rule, Segments, Tag, Traffic
 );

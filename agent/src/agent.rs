@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -41,6 +42,7 @@ pub(crate) struct Agent {
     peers: watch::Sender<Peers>,
     pub(crate) fetched: watch::Receiver<Fetched>,
     pub(crate) losses: watch::Receiver<Losses>,
+    pub(crate) traced: watch::Receiver<Option<IpAddr>>,
     /// What was found at start-up, and only a restart can change.
     standing_problems: Vec<Problem>,
 }
@@ -90,6 +92,7 @@ impl Agent {
             reconciler,
             announcer: Announcer::open(settings.announce_every.map(Duration::from_secs))?,
             writer: Writer::start(client, detector),
+            traced: admin.tracer.wanted.subscribe(),
             admin,
             peers,
             fetched,
@@ -132,10 +135,13 @@ impl Agent {
         };
         self.admin.metrics.set_desired(desired.clone());
         self.reconciler.over_share.clone_from(&self.losses.borrow().over_share);
+        self.reconciler.traced = *self.traced.borrow_and_update();
         if self.reconciler.reconcile(&desired, |proxy, host| self.announcer.probe(proxy, host)).await? {
             info!(addresses = self.reconciler.plan.bindings.len(), "changed the kernel");
             self.admin.metrics.programming.observe(started.elapsed().as_secs_f64());
         }
+        let Reconciler { plan, errors, dataplane, .. } = &self.reconciler;
+        self.admin.tracer.confirm(plan.traced, errors.last().filter(|_| !dataplane.works));
         // A saved state may be stale, and announcing it could pull an address back from its new node.
         if watched.maps.is_some() {
             self.announcer.follow(&self.reconciler.host, &desired.contested());
@@ -181,7 +187,7 @@ impl Agent {
     }
 
     fn report_node(&self, plan: &Plan, mut problems: Vec<Problem>) {
-        let Reconciler { host, choice, dad, .. } = &self.reconciler;
+        let Reconciler { host, choice, dad, dataplane, .. } = &self.reconciler;
         let names =
             |indexes: &BTreeSet<Index>| indexes.iter().map(|&index| host.name_of(index)).sorted().collect();
         problems.extend(self.standing_problems.iter().cloned());
@@ -201,6 +207,7 @@ impl Agent {
             backend_interfaces: names(&plan.backend_interfaces()),
             addresses: (plan.bindings.len() + plan.attracted.len()) as u32,
             max_addresses: self.settings.max_addresses,
+            suspended_pods: if dataplane.works { plan.suspended_pods.len() as u32 } else { 0 },
             problems,
             endpoint: server.map(|server| server.endpoint),
             fingerprint: server.map(|server| server.fingerprint.clone()),

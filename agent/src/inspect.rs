@@ -101,6 +101,8 @@ pub(crate) async fn read() -> Result<Inspection> {
             egress_for: binding.egress_for.into_values().collect(),
             suspended: binding.suspended,
             filter: binding.filter,
+            blocked_outbound_ports: binding.blocked_ports,
+            limits: binding.limits,
             routed_to: hop.map(|hop| host.name_of(hop.interface)),
             leaves_by: way_out.map(|interface| host.name_of(interface)),
             announced_on: proxies.map(|proxy| host.name_of(proxy.interface)).collect(),

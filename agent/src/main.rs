@@ -14,6 +14,7 @@ mod settings;
 mod state_dir;
 mod status;
 mod timeout;
+mod tracer;
 
 use std::process::ExitCode;
 

@@ -51,6 +51,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
                 changed = watches.changed() => break changed.context("the watches have stopped")?,
                 Ok(()) = agent.fetched.changed() => break,
                 Ok(()) = agent.losses.changed() => break,
+                Ok(()) = agent.traced.changed() => break,
                 () = until(reconcile_due) => break,
                 () = agent.reconciler.next_audit() => break,
                 batch = events.next() => for event in batch.context("the netlink socket has closed")? {

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-use crate::{condition::Condition, routed::Allocation};
+use crate::{condition::Condition, restrictions::Overrides, routed::Allocation};
 
 /// The type of the condition that says whether an address and a claim are bound.
 pub const BOUND: &str = "Bound";
@@ -47,6 +47,8 @@ pub struct IPAddressSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim_ref: Option<ClaimRef>,
     pub source: Source,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overrides: Option<Overrides>,
 }
 
 impl IPAddress {

@@ -7,7 +7,9 @@ use kube::{CustomResource, core::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{address::ReclaimPolicy, condition::Condition, schema};
+use crate::{
+    address::ReclaimPolicy, condition::Condition, filter::PortRange, limits, restrictions::Limits, schema,
+};
 
 /// The type of the condition that says whether the provisioner can serve the class.
 pub const ACCEPTED: &str = "Accepted";
@@ -64,6 +66,12 @@ pub struct IPAddressClassSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024))]
     pub allowances: Option<Vec<Allowance>>,
+    /// A workload that holds an address of this class can open no flow to these ports of the outside.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = limits::BLOCKED_PORTS))]
+    pub blocked_outbound_ports: Vec<PortRange>,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
 }
 
 /// With `Translated`, the node maps an address onto its workload's pod IP. With `Routed`, the guest holds it itself.

@@ -8,7 +8,13 @@ use std::{
 use derive_more::{Add, AddAssign};
 use serde::{Deserialize, Serialize};
 
-use crate::{egress::EgressRule, filter::Filter, nat::Datapath, routed::Allocation};
+use crate::{
+    egress::EgressRule,
+    filter::{Filter, PortRange},
+    nat::Datapath,
+    restrictions::Limits,
+    routed::Allocation,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,6 +38,10 @@ pub struct Mapping {
     pub egress_for: Vec<EgressRule>,
     pub suspended: bool,
     pub filter: Filter,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blocked_outbound_ports: Vec<PortRange>,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
     /// The interface that the address's host route leads to, if it has one.
     pub routed_to: Option<String>,
     /// The interface by which the kernel routes the address's packets to the outside, if it does.
@@ -124,4 +134,38 @@ pub enum FlowState {
     Answered,
     Established,
     Closed,
+}
+
+/// Asks an agent for a trace's next packets. The first such question starts the trace.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct TraceQuery {
+    /// Any number that no other reader uses.
+    pub reader: u64,
+    pub address: IpAddr,
+    pub is_last: bool,
+}
+
+/// What has come since the reader last asked.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Trace {
+    /// Whether the kernel copies the packets yet.
+    pub is_ready: bool,
+    pub packets: Vec<TracedPacket>,
+    /// Whether some were lost for want of room.
+    pub has_gap: bool,
+    /// Why the trace cannot go on.
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TracedPacket {
+    pub time: jiff::Timestamp,
+    /// From the IP header on.
+    pub length: u32,
+    /// The reason, unless it was forwarded.
+    pub dropped: Option<String>,
+    /// Its start.
+    pub bytes: k8s_openapi::ByteString,
 }

@@ -38,6 +38,12 @@ pub mod annotation {
     pub const HELD: &str = "ipaddress.local.sdn.cozystack.io/held";
     /// On an address: stops its traffic. The value is the reason.
     pub const SUSPENDED: &str = "ipaddress.local.sdn.cozystack.io/suspended";
+    /// On a suspended address: `"true"` has nodes offer it to BGP as a blackhole route, and not announce it.
+    pub const BLACKHOLE: &str = "ipaddress.local.sdn.cozystack.io/blackhole";
+    /// On a Namespace: why it has the label [`super::label::SUSPENDED`].
+    pub const SUSPENSION_REASON: &str = "local.sdn.cozystack.io/suspension-reason";
+    /// On a Namespace, followed by a VM's name: stops that VM's outside traffic. The value is the reason.
+    pub const SUSPENDED_VM: &str = "suspended-vm.local.sdn.cozystack.io/";
     /// On an address just drawn for a claim, until the ledger has checked that no other draw raced it.
     pub const PROVISIONAL: &str = "ipaddress.local.sdn.cozystack.io/provisional";
     /// On an address: its own UID, once the ledger knows what became of its claim. A restored copy shows another.
@@ -123,6 +129,11 @@ pub mod annotation {
 pub mod label {
     /// On a Service: delegates it to the proxy of that name.
     pub const SERVICE_PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
+    /// On a Namespace: stops the outside traffic of all its pods. The value names the tenant that was suspended,
+    /// which may be an ancestor.
+    pub const SUSPENDED: &str = "local.sdn.cozystack.io/suspended";
+    /// On a Namespace of Cozystack, followed by the namespace of each of its ancestors.
+    pub const TENANT: &str = "tenant.cozystack.io/";
     /// On a Node: `"true"` has its agent replace cozy-proxy there.
     pub const TAKEOVER: &str = "local.sdn.cozystack.io/takeover";
     /// On a Node: keeps it from announcing load-balanced addresses.

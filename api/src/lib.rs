@@ -26,8 +26,10 @@ pub mod port;
 pub mod range;
 mod reason;
 pub mod record;
+pub mod restrictions;
 pub mod routed;
 mod schema;
+pub mod suspension;
 
 pub use family::Family;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

@@ -18,3 +18,7 @@ pub const RANGES_PER_EGRESS_RULE: usize = 32;
 pub const PREFIXES_PER_WORKLOAD: usize = 4;
 /// Entries of `parameters.exclude`. Each can split a range in two.
 pub const EXCLUSIONS_PER_CLASS: usize = 256;
+/// Ranges, in a class or in an address's overrides.
+pub const BLOCKED_PORTS: usize = 32;
+/// nftables cannot count much more than this many bits a second.
+pub const RATE: u64 = 100_000_000_000;

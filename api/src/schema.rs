@@ -35,6 +35,24 @@ pub(crate) struct WrittenCidr;
 }]))]
 pub(crate) struct GoDuration;
 
+// The quantities that mean the same to Kubernetes and to `restrictions::Rate`.
+pub(crate) struct Rate;
+
+impl JsonSchema for Rate {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Rate".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "x-kubernetes-int-or-string": true, "x-kubernetes-validations": [{
+            "rule": "type(self) == int ? self >= 1 && self <= 100000000000 : \
+                self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && \
+                !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))",
+            "message": "must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G",
+        }] })
+    }
+}
+
 /// Drops the CEL rules of a type that a NATMap repeats so often that the API server would not afford them.
 pub(crate) fn without_cel(schema: &mut Schema) {
     schema.remove("x-kubernetes-validations");

@@ -16,6 +16,7 @@ mod packets;
 mod programming;
 mod programs;
 mod qemu;
+mod rate_limit;
 mod scale;
 mod stream;
 mod targets;
@@ -48,6 +49,7 @@ const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("ebpf-run", 41, |rounds| Box::pin(programs::run(rounds))),
     ("tcp-stream", 41, |rounds| Box::pin(tcp::stream(rounds))),
     ("tcp-crr", 41, |rounds| Box::pin(tcp::connect_request_response(rounds))),
+    ("rate-limit", 3, |rounds| Box::pin(rate_limit::run(rounds))),
     ("program-4000", 5, |rounds| Box::pin(programming::run(rounds))),
     ("agent-churn", 1, |rounds| Box::pin(churn::run(rounds))),
     ("attach-latency", 200, |rounds| Box::pin(attach::latency(rounds))),

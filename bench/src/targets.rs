@@ -21,6 +21,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("packet-nftables", Target::Times(1.0)),
     ("migration-gap", Target::Under(20.0)),
     ("failover", Target::Under(2000.0)),
+    ("rate-limit", Target::Under(10.0)),
     ("program-4000", Target::Under(500.0)),
     ("program-4000-one-more", Target::Within(20.0)),
     ("agent-churn", Target::Under(5.0)),

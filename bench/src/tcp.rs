@@ -2,7 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream},
     time::Instant,
 };
 
@@ -51,16 +51,21 @@ pub(crate) async fn stream(rounds: usize) -> Result<Vec<Outcome>> {
     .await
 }
 
-/// What the receiver got.
 fn gigabits(lab: &Lab, contender: &Contender, family: Family, direction: Direction) -> Result<f64> {
-    let address = contender.public.of(family).to_string();
     // Both ends share one CPU, so the rate shows the whole path's cost and not the scheduler's luck.
-    let mut words = vec!["iperf3", "--client", &address, "--bytes", BYTES_PER_ROUND, "--affinity", "0,0"];
-    words.extend(["--zerocopy", "--connect-timeout", "5000", "--json"]);
+    let options = ["--bytes", BYTES_PER_ROUND, "--affinity", "0,0", "--zerocopy"];
+    Ok(iperf3(lab, contender.public.of(family), direction, &options)? / 1e9)
+}
+
+/// The bits a second that the receiver got.
+pub(crate) fn iperf3(lab: &Lab, server: IpAddr, direction: Direction, options: &[&str]) -> Result<f64> {
+    let server = server.to_string();
+    let mut words = vec!["iperf3", "--client", &server, "--connect-timeout", "5000", "--json"];
+    words.extend(options);
     words.extend((direction == Direction::Out).then_some("--reverse"));
     let report: Value = serde_json::from_str(&lab.client().exec(&words)?)?;
     let bits = report["end"]["sum_received"]["bits_per_second"].as_f64();
-    Ok(bits.with_context(|| format!("iperf3: {}", report["error"]))? / 1e9)
+    bits.with_context(|| format!("iperf3: {}", report["error"]))
 }
 
 pub(crate) async fn connect_request_response(rounds: usize) -> Result<Vec<Outcome>> {

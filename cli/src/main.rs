@@ -103,6 +103,11 @@ enum Command {
     /// (admin) List the connections of an address or a node
     #[command(after_help = "Examples:\n  kubectl mooring flows 203.0.113.7")]
     Flows(admin::Flows),
+    /// (admin) Show an address's packets as they come, each with its verdict
+    #[command(
+        after_help = "Examples:\n  kubectl mooring trace 203.0.113.7 --count 50\n  kubectl mooring trace 203.0.113.7 --pcap - | wireshark -k -i -"
+    )]
+    Trace(admin::Trace),
     /// (admin) Show the busiest addresses
     #[command(after_help = "Examples:\n  kubectl mooring top --interval 10s")]
     Top(admin::Top),
@@ -129,7 +134,15 @@ enum Command {
     Backup,
     /// (admin) Make what a backup has and the cluster lacks, with the same addresses
     Restore(admin::Restore),
-    /// (admin) Accept the state that etcd was restored to
+    /// (admin) Stop the traffic of an address, a VM or a tenant
+    #[command(
+        after_help = "Examples:\n  kubectl mooring suspend 203.0.113.7 --reason 'abuse report 4711'\n  kubectl mooring suspend 203.0.113.7 --blackhole --reason 'under attack'\n  kubectl mooring suspend --vm web -n tenant-a --reason 'port scans'\n  kubectl mooring suspend --tenant tenant-a --reason unpaid"
+    )]
+    Suspend(admin::Suspend),
+    /// (admin) Lift a suspension, or accept the state that etcd was restored to
+    #[command(
+        after_help = "Examples:\n  kubectl mooring resume 203.0.113.7\n  kubectl mooring resume --tenant tenant-a\n  kubectl mooring resume --cluster"
+    )]
     Resume(admin::Resume),
 }
 
@@ -166,6 +179,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Doctor => admin::doctor(cluster, output).await,
         Command::Node(command) => command.run(cluster, output).await,
         Command::Flows(command) => command.run(cluster, output).await,
+        Command::Trace(command) => command.run(cluster, output).await,
         Command::Top(command) => command.run(cluster, output).await,
         Command::Classes => match admin::classes(cluster, output).await {
             Err(error) if cluster::is_forbidden(&error) => return tenant::classes(cluster, output).await,
@@ -177,6 +191,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Assign(command) => command.run(cluster, output).await,
         Command::Transfer(command) => command.run(cluster, output).await,
         Command::Backup => admin::backup(cluster, output).await,
+        Command::Suspend(command) => command.run(cluster, output).await,
         Command::Resume(command) => command.run(cluster, output).await,
         Command::Restore(command) => command.run(cluster, output).await,
     };

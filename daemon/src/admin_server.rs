@@ -1,4 +1,4 @@
-//! The admin server: metrics, maps and flows over TLS, one request a connection, for authorized clients.
+//! The admin server: metrics, maps, flows and traces over TLS, one request a connection, for authorized clients.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -31,6 +31,8 @@ pub enum Page {
     Map,
     #[strum(serialize = "/flows")]
     Flows,
+    #[strum(serialize = "/trace")]
+    Trace,
 }
 
 /// A running admin server. It serves until the process ends.

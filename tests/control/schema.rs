@@ -41,6 +41,7 @@ async fn malformed_and_immutable_ledger_fields_are_refused(lab: &Lab) -> Result<
             class
                 .clone()
                 .with("spec.releaseDelay", "1h30m")
+                .with("spec.limits", json!({ "bitsPerSecond": "2.5G", "packetsPerSecond": 50_000 }))
                 .with("spec.parameters.any", json!({ "thing": 1 })),
         )
         .await?;
@@ -60,6 +61,11 @@ async fn malformed_and_immutable_ledger_fields_are_refused(lab: &Lab) -> Result<
         (class.clone().with("spec.provisioner", "other"), "provisioner is immutable"),
         (class.clone().with("spec.delivery", "Routed"), "delivery is immutable"),
         (class.clone().with("spec.releaseDelay", "30d"), "such as 720h"),
+        (class.clone().with("spec.limits.bitsPerSecond", "100m"), "such as 500, 20k"),
+        (class.clone().with("spec.limits.bitsPerSecond", "100Mbit"), "with no unit"),
+        (class.clone().with("spec.limits.packetsPerSecond", 0), "from 1 to 100G"),
+        (class.clone().with("spec.limits.newFlowsPerSecond", "0.0001k"), "from 1 to 100G"),
+        (address.clone().with("spec.overrides.limits.bitsPerSecond", "1G"), "overrides.namespace: Required"),
         (class.with("spec.allowances", json!([{ "maxAddresses": -1 }])), "greater than or equal to 0"),
         (address.clone().with("spec.address", "192.0.2.8"), "address is immutable"),
         (address.clone().with("spec.source.providerRef.id", "eip"), "exactly one of"),

@@ -15,7 +15,7 @@ use lab::{
     Cluster, Cni, Guest, Lab, Node, Part,
     cluster::objects,
     fakes::placement,
-    network::addresses::{CROWD, Dual, GUEST_HELD, PUBLIC},
+    network::addresses::{CROWD, Dual, GUEST_HELD, PODS, PUBLIC},
     traffic::{End, Server},
 };
 use mooring_api::{
@@ -149,7 +149,16 @@ impl<'a> Stage<'a> {
     /// Like [`Self::pod`], with a guest behind a bridge where addresses are routed.
     pub(crate) async fn guest(&self) -> Result<Workload> {
         let pod = self.start_pod().await?;
-        self.workload(if self.delivery.is_routed() { self.lab.put_behind_bridge(pod)? } else { pod })
+        if self.delivery.is_translated() {
+            return self.workload(pod);
+        }
+        let guest = self.lab.put_behind_bridge(pod)?;
+        // The userspace switch sees a frame before any tc hook does. So it would refuse the guest's
+        // question for its usual gateway from a routed source, which the kernel's switch gets rewritten.
+        for family in self.lab.families().iter().filter(|_| self.cni == Cni::Ovn) {
+            guest.end(family).ping(PODS.host(1).of(family), 0).await?;
+        }
+        self.workload(guest)
     }
 
     async fn start_pod(&self) -> Result<Guest> {

@@ -1,6 +1,6 @@
 //! Live migration, and each way in which it departs from the plain order.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Event;
@@ -183,7 +183,27 @@ pub(crate) async fn bgp_routes_follow_the_vm(lab: &Lab) -> Result<()> {
     }
     let held = lab.node("node-1")?.map()?.addresses;
     ensure!(held.iter().all(|it| it.announced_on.is_empty() || !addresses.contains(&it.address)), "{held:?}");
-    Ok(())
+    for address in [addresses[1], addresses[2]] {
+        is_blackholed_and_comes_back(lab, address).await?;
+    }
+    routed_to("node-1").await
+}
+
+async fn is_blackholed_and_comes_back(lab: &Lab, address: IpAddr) -> Result<()> {
+    let address = &address.to_string();
+    let router_has = async |routes, blackholes| {
+        eventually(&format!("the router has {routes} routes, {blackholes} of them blackholes"), async || {
+            let shown = lab.bgp_routes(address.parse()?)?;
+            let found = ["BGP.origin", "(65535,666)"].map(|words| shown.matches(words).count());
+            ensure!(found == [routes, blackholes], "{shown}");
+            Ok(())
+        })
+        .await
+    };
+    lab.kubectl(&["mooring", "suspend", address, "--blackhole", "--reason", "under attack"])?;
+    router_has(2, 2).await?;
+    lab.kubectl(&["mooring", "resume", address])?;
+    router_has(1, 0).await
 }
 
 pub(crate) async fn a_target_that_stays_unprogrammed_raises_an_event(lab: &Lab) -> Result<()> {

@@ -18,7 +18,11 @@ macro_rules! assert_layout {
 fn every_field_is_where_the_layout_v2_has_it() {
     assert_eq!(LAYOUT, "v2");
     assert_layout!(Binding, 56, tag: 0, workload: 8, filter: 16, backend: 24, interface: 40, pod: 44,
-        whole_ip: 48, allow_echo: 49, limits_sources: 50, suspended: 51, slot: 52, migrating: 54, has_rules: 55);
+        whole_ip: 48, allow_echo: 49, limits_sources: 50, suspended: 51, slot: 52, migrating: 54, extras: 55);
+    assert_layout!(Amounts, 24, bytes: 0, packets: 8, flows: 16);
+    assert_layout!(Traced, 272, nanoseconds: 0, len: 8, verdict: 12, bytes: 16);
+    assert_layout!(NewLimiter, 72, rates: 0);
+    assert_eq!(bytemuck::cast::<_, [u64; 2]>(DropKey::new(Tag(1), Reason::RateLimited)), [1, 12]);
     assert_layout!(PortRule, 16, sources: 0, shift: 8);
     assert_layout!(EgressKey, 20, backend: 0, list: 16, place: 18);
     assert_layout!(EgressRule, 32, peers: 0, public: 8, first_port: 24, last_port: 26, protocol: 28);

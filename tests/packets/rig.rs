@@ -358,7 +358,7 @@ impl Rig {
                 interface: BACKENDS,
                 pod: POD,
                 migrating: false.into(),
-                has_rules: (!holding.rules.is_empty()).into(),
+                extras: Extras::PORT_RULES.only_if(!holding.rules.is_empty()),
                 whole_ip: holding.whole.into(),
                 allow_echo: holding.echo.into(),
                 limits_sources: holding.only_from.is_some().into(),
@@ -452,10 +452,7 @@ impl Rig {
 
     fn drops(&mut self) -> Vec<u64> {
         let counters = self.counters(None);
-        Reason::VARIANTS
-            .iter()
-            .map(|&reason| counters.iter().map(|cpu| cpu.drops[reason as usize]).sum())
-            .collect()
+        (0..Counters::REASONS).map(|reason| counters.iter().map(|cpu| cpu.drops[reason]).sum()).collect()
     }
 
     /// A packet from the uplink. What the fast path leaves to the stack is then shown to the backend interface.

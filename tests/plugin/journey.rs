@@ -95,7 +95,7 @@ impl Journey<'_> {
 
     async fn other_manifests(&self) -> Result<()> {
         // These reuse the guides' names, so the API server only validates them.
-        for page in ["docs/addresses.md", "docs/attachments.md"] {
+        for page in ["docs/addresses.md", "docs/attachments.md", "docs/abuse.md"] {
             self.run(&manual::blocks(page)?, r#"kubectl() { command kubectl "$@" --dry-run=server; }"#)?;
         }
         Ok(())

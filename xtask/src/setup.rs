@@ -71,9 +71,10 @@ pub(crate) fn prometheus(sh: &Shell) -> Result<()> {
     once(&root, || unpack_debian(sh, &root, &packages, Dependencies::None))
 }
 
-/// The real servers that tests run in a guest.
+/// The real servers that tests run in a guest, and the reader of their captures.
 pub(crate) fn servers(sh: &Shell) -> Result<()> {
     let _lock = lock_cache()?;
+    debian_packages(sh, &[("tshark", "tshark")])?;
     let (root, packages) = (paths::servers(), ["nginx", "openssh-server", "openssh-client", "vsftpd"]);
     once(&root, || unpack_debian(sh, &root, &packages, Dependencies::Missing))
 }

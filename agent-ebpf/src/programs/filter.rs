@@ -1,6 +1,8 @@
 //! A binding's filter, applied to a flow that a peer opens or has opened.
 
-use mooring_ebpf::{Binding, Cursor, Direction, FlowKey, Port, Reason, Style, Subject, Tag, protocol};
+use mooring_ebpf::{
+    Binding, Cursor, Direction, Extras, FlowKey, Port, Reason, Style, Subject, Tag, protocol,
+};
 
 use crate::{
     flows,
@@ -11,8 +13,9 @@ use crate::{
 /// Whether the peer of `key` may call this public port. Gives the backend's port for it.
 #[inline(always)]
 pub(crate) fn check(key: &FlowKey, called: Port, binding: &Binding) -> Result<Port, Reason> {
-    let is_open =
-        binding.whole_ip.is_set() && !binding.limits_sources.is_set() && !binding.has_rules.is_set();
+    let is_open = binding.whole_ip.is_set()
+        && !binding.limits_sources.is_set()
+        && !binding.extras.has(Extras::PORT_RULES);
     if is_open { Ok(called) } else { look_up(key, called, binding) }
 }
 
@@ -36,7 +39,7 @@ pub(crate) fn check_open_flow(flow: &mut Cursor, binding: &Binding) -> Result<()
 
 #[inline(never)]
 fn look_up(key: &FlowKey, called: Port, binding: &Binding) -> Result<Port, Reason> {
-    let has_rules = binding.has_rules.is_set() && key.style == Style::PORTS;
+    let has_rules = binding.extras.has(Extras::PORT_RULES) && key.style == Style::PORTS;
     let rule = if has_rules { maps::port_rule(binding.filter, key.protocol, called) } else { None };
     let sources = match rule {
         Some(rule) if rule.sources != Tag::NONE => rule.sources,

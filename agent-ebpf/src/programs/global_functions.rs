@@ -1,11 +1,15 @@
-//! The loops, as global functions. The verifier checks those once each, and any other function
+//! The loops and the limiter, as global functions. The verifier checks those once each, and any other function
 //! again at every call, which takes Linux 6.12 past its limit of a million instructions.
 //!
 //! A global function returns an integer, and must allow for a null pointer.
 
-use mooring_ebpf::{Address, Cursor, Progress, Reason};
+use aya_ebpf::helpers;
+use mooring_ebpf::{Address, Amounts, Cursor, Direction, Progress, Reason, Tag};
 
-use crate::{egress, maps::FlowTable};
+use crate::{
+    egress,
+    maps::{self, FlowTable},
+};
 
 const INSERTED: u32 = 0;
 const OVER_SHARE: u32 = 1;
@@ -31,6 +35,25 @@ pub(crate) fn insert(cursor: &mut Cursor, progress: Progress) -> Result<(), Reas
 pub(crate) fn choose_egress(cursor: &mut Cursor, backend: &Address, list: u16, places: u8) -> bool {
     // SAFETY: the pointers come from references.
     unsafe { choose_source(cursor, backend, list.into(), places.into()) != 0 }
+}
+
+#[inline(always)]
+pub(crate) fn spend(binding: Tag, direction: Direction, used: Amounts) -> Result<(), Reason> {
+    let is_inbound = (direction == Direction::In).into();
+    match spend_tokens(binding.0, is_inbound, used.bytes, used.packets, used.flows) {
+        0 => Err(Reason::RateLimited),
+        _ => Ok(()),
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn spend_tokens(binding: u64, is_inbound: u32, bytes: u64, packets: u64, flows: u64) -> u32 {
+    let direction = if is_inbound == 0 { Direction::Out } else { Direction::In };
+    // SAFETY: the helper takes nothing.
+    let now = unsafe { helpers::bpf_ktime_get_ns() };
+    let used = Amounts { bytes, packets, flows };
+    maps::limiter(Tag(binding)).is_none_or(|limiter| limiter.allows(direction, used, now)).into()
 }
 
 #[unsafe(no_mangle)]

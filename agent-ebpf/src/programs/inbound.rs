@@ -1,13 +1,13 @@
 //! Packets on their way to a workload: the filter, then DNAT from the public address to the backend.
 
-use mooring_ebpf::{Binding, Direction, Progress, Reason, Slot, Tag, mark, protocol};
+use mooring_ebpf::{Binding, Direction, FlowKey, Port, Progress, Reason, Slot, Tag, mark, protocol};
 
 use crate::{
     fast_path, filter, flows, fragments,
     maps::{self, Scratch},
     packet::{self, Kind, Packet, Side},
     recent::{self, RecentBinding},
-    rewrite,
+    restrictions, rewrite,
     skb::Skb,
     verdict::{Outcome, Verdict, drop_for, finish},
 };
@@ -44,6 +44,7 @@ fn dnat_on_fast_path(
     }
     let RecentBinding { binding, hop } = recent;
     filter_and_track(skb, scratch.reload(), binding)?;
+    restrictions::police(skb, &scratch.reload().packet, binding, Direction::In)?;
     rewrite::forward(skb, &scratch.reload().packet, Side::Destination, &binding.backend)?;
     skb.set_mark(mark::TRANSLATED);
     hop.redirect(skb);
@@ -73,7 +74,7 @@ pub(crate) fn from_stack(skb: &Skb) -> Option<Verdict> {
             return None;
         }
         // Conntrack does not say which address the client used.
-        (mark == mark::DNAT).then(|| drop_for(backend, Reason::PodGone))
+        (mark == mark::DNAT).then(|| drop_for(skb, backend, Reason::PodGone))
     })?
 }
 
@@ -90,6 +91,7 @@ fn dnat_after_stack(skb: &Skb, scratch: &mut Scratch, binding: &Binding) -> Resu
             false => filter_and_track(skb, scratch, binding),
         }
     })?;
+    restrictions::police(skb, &scratch.packet, binding, Direction::In)?;
     rewrite::address(skb, &scratch.packet, Side::Destination, &binding.backend)?;
     Ok(Outcome::InStack)
 }
@@ -145,7 +147,7 @@ fn track(
         let mut progress = flow.header.progress();
         // A SYN asks for a new connection, unless it crosses the workload's own.
         if packet.tcp_flags.opens() && !(progress.is_opening() && progress.opener() == Direction::Out) {
-            binding.map(|binding| filter::check(&flow.key, packet.destination_port, binding)).transpose()?;
+            binding.map(|binding| admit(&flow.key, packet.destination_port, binding)).transpose()?;
             progress = if progress.is_closed() { Progress::opened(Direction::In) } else { progress };
         }
         flows::set_progress(flow, alias, progress.after(Direction::In, packet.tcp_flags));
@@ -153,10 +155,17 @@ fn track(
         return Err(Reason::UnknownFlow);
     } else {
         let called = flow.key.local_port;
-        let target = binding.map_or(Ok(called), |binding| filter::check(&flow.key, called, binding))?;
+        let target = binding.map_or(Ok(called), |binding| admit(&flow.key, called, binding))?;
         flows::open_inbound(flow, alias, packet, binding, target)?;
     }
     rewrite::ports(skb, packet, Side::Destination, flow.key.ports())
+}
+
+/// Whether a peer may open this flow. Gives the backend's port for it.
+#[inline(always)]
+fn admit(key: &FlowKey, called: Port, binding: &Binding) -> Result<Port, Reason> {
+    let target = filter::check(key, called, binding)?;
+    restrictions::check_new_flow(key, binding, Direction::In).map(|()| target)
 }
 
 /// The rest of a migrating workload's connection waits for its entry. With a guessed port, the workload would reset it.

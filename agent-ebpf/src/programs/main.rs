@@ -20,9 +20,11 @@ mod next_hop;
 mod outbound;
 mod packet;
 mod recent;
+mod restrictions;
 mod rewrite;
 mod routed;
 mod skb;
+mod trace;
 mod verdict;
 mod words;
 

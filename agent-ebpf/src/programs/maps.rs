@@ -6,8 +6,8 @@ use aya_ebpf::{
     maps::{Array, DevMapHash, HashMap, LpmTrie, PerCpuArray, PerCpuHashMap, lpm_trie::Key},
 };
 use mooring_ebpf::{
-    Address, Arrays, Backend, Binding, Bucket, Counters, Cursor, EgressKey, EgressRule, Globals, Hints,
-    MAX_ADDRESSES, Port, PortRule, Reason, Record, Rule, Share, Slot, Subject, Tag, Traffic,
+    Address, Arrays, Backend, Binding, Bucket, Counters, Cursor, DropKey, EgressKey, EgressRule, Globals,
+    Hints, Limiter, MAX_ADDRESSES, Port, PortRule, Reason, Record, Rule, Share, Slot, Subject, Tag, Traffic,
 };
 
 use crate::{
@@ -55,6 +55,12 @@ static COUNTERS: PerCpuHashMap<Tag, Counters> = PerCpuHashMap::pinned(2 * MAX_AD
 // Only a binding that sends such a burst gets an entry.
 #[map]
 static SEGMENTS: PerCpuHashMap<Tag, Traffic> = PerCpuHashMap::pinned(2 * MAX_ADDRESSES, BPF_F_NO_PREALLOC);
+
+#[map]
+static DROPS: PerCpuHashMap<DropKey, u64> = PerCpuHashMap::pinned(MAX_ADDRESSES, BPF_F_NO_PREALLOC);
+
+#[map]
+static LIMITERS: HashMap<Tag, Limiter> = HashMap::pinned(MAX_ADDRESSES, BPF_F_NO_PREALLOC);
 
 #[map]
 static GLOBALS: Array<Globals> = Array::pinned(1, BPF_F_MMAPABLE);
@@ -204,6 +210,12 @@ pub(crate) fn egress_rule(backend: &Address, list: u16, place: u16) -> Option<&'
 }
 
 #[inline(always)]
+pub(crate) fn limiter(binding: Tag) -> Option<&'static Limiter> {
+    // SAFETY: as in `binding`.
+    unsafe { LIMITERS.get(binding) }
+}
+
+#[inline(always)]
 pub(crate) fn count(binding: Tag, update: impl FnOnce(&mut Counters)) {
     if let Some(counters) = COUNTERS.get_ptr_mut(binding) {
         // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
@@ -229,8 +241,20 @@ pub(crate) fn count_drop(binding: Tag, reason: Reason) {
         // The volatile read keeps the bounds check that the verifier needs to see.
         // SAFETY: the pointer is to a local.
         let index = unsafe { core::ptr::read_volatile(&(reason as usize)) };
-        if let Some(drops) = counters.drops.get_mut(index) {
-            *drops += 1;
+        match counters.drops.get_mut(index) {
+            Some(drops) => *drops += 1,
+            None => count_drop_apart(binding, reason),
         }
     });
+}
+
+#[inline(never)]
+fn count_drop_apart(binding: Tag, reason: Reason) {
+    let key = DropKey::new(binding, reason);
+    match DROPS.get_ptr_mut(key) {
+        // SAFETY: as in `count`.
+        Some(drops) => unsafe { *drops += 1 },
+        // It fails only for want of memory.
+        None => _ = DROPS.insert(key, 1, 0),
+    }
 }

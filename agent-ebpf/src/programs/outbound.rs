@@ -8,7 +8,7 @@ use crate::{
     maps::{self, FlowTable, Scratch},
     packet::{self, Kind, Side},
     recent::{self, RecentBinding},
-    rewrite,
+    restrictions, rewrite,
     skb::Skb,
     verdict::{Outcome, Verdict, drop_for, finish},
 };
@@ -45,7 +45,11 @@ fn snat(skb: &Skb, scratch: &mut Scratch) -> Option<Verdict> {
     let found = match read.and_then(|()| flows::ration_fragments(packet, backend.slot)) {
         Err(Reason::OverShare) => Err(Reason::OverShare),
         _ if maps::is_hairpin(&packet.destination) => Ok(Source::Untracked),
-        Ok(()) if matches!(packet.kind, Kind::LaterFragment | Kind::LinkControl) => Ok(Source::Untracked),
+        Ok(()) if packet.kind == Kind::LinkControl => Ok(Source::Untracked),
+        // It does not show its flow, so it uses up the limits of the address that drops count against.
+        Ok(()) if packet.kind == Kind::LaterFragment => maps::binding(&backend.address)
+            .map_or(Ok(()), |binding| restrictions::police(skb, packet, binding, Direction::Out))
+            .map(|()| Source::Untracked),
         Ok(()) => find_or_open(scratch, backend),
         Err(reason) => Err(reason),
     };
@@ -60,7 +64,7 @@ fn snat(skb: &Skb, scratch: &mut Scratch) -> Option<Verdict> {
             None
         }
         Ok(Source::Untracked) => None,
-        Err(reason) => Some(drop_for(backend, reason)),
+        Err(reason) => Some(drop_for(skb, backend, reason)),
     }
 }
 
@@ -115,6 +119,7 @@ fn find_or_open(scratch: &mut Scratch, backend: &Backend) -> Result<Source, Reas
     }) {
         Some(recent) if recent.binding.suspended.is_set() => Err(Reason::Suspended),
         Some(recent) => {
+            restrictions::check_new_flow(&flow.key, &recent.binding, Direction::Out)?;
             flows::open_outbound(flow, packet, recent.binding.tag).map(|()| Source::Public(recent))
         }
         None if opens && !is_by_rule => {
@@ -135,6 +140,7 @@ fn send(skb: &Skb, scratch: &mut Scratch, recent: &mut RecentBinding) -> Result<
         return Err(Reason::Suspended);
     }
     filter::check_open_flow(&mut scratch.flow, &recent.binding)?;
+    restrictions::police(skb, &scratch.packet, &recent.binding, Direction::Out)?;
     advance(skb, scratch)?;
     if let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), recent).filter(|hop| hop.is_uplink()) {
         let Scratch { packet, flow, .. } = scratch.reload();

@@ -15,7 +15,7 @@ use crate::{
     maps::{self, FlowTable, Scratch},
     packet::Kind,
     recent::{self, RecentBinding},
-    rewrite,
+    restrictions, rewrite,
     skb::Skb,
     verdict::{Outcome, Verdict, finish},
 };
@@ -49,6 +49,7 @@ fn receive_on_fast_path(
         return Ok(Outcome::Passed);
     }
     track(scratch.reload(), &recent.binding, Direction::In)?;
+    restrictions::police(skb, &scratch.reload().packet, &recent.binding, Direction::In)?;
     rewrite::hop(skb, &scratch.reload().packet)?;
     guest_link::deliver(skb, recent.binding.pod)?;
     Ok(Outcome::InFastPath)
@@ -71,10 +72,14 @@ pub(crate) fn from_stack(skb: &Skb) -> Option<Verdict> {
 #[inline(always)]
 fn receive_from_stack(skb: &Skb, scratch: &mut Scratch, binding: &Binding) -> Result<Outcome, Reason> {
     fragments::judge_by_first(scratch, binding.tag, |scratch| track(scratch, binding, Direction::In))?;
+    let Scratch { packet, inner, .. } = scratch.reload();
+    let is_internal = maps::is_hairpin(packet.sender(inner));
+    if !is_internal {
+        restrictions::police(skb, packet, binding, Direction::In)?;
+    }
     skb.take_for_host();
     guest_link::deliver(skb, binding.pod)?;
-    let Scratch { packet, inner, .. } = scratch.reload();
-    let tag = if maps::is_hairpin(packet.sender(inner)) { binding.tag.internal() } else { binding.tag };
+    let tag = if is_internal { binding.tag.internal() } else { binding.tag };
     maps::count(tag, |counters| counters.in_stack += packet.on_the_wire(skb));
     Ok(Outcome::Counted)
 }
@@ -127,12 +132,14 @@ fn send(skb: &Skb, scratch: &mut Scratch, recent: &mut RecentBinding) -> Result<
         track(scratch.reload(), &recent.binding, Direction::Out)?;
     }
     let is_internal = maps::is_hairpin(&scratch.reload().packet.destination);
-    if !is_internal
-        && let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), recent).filter(|hop| hop.is_uplink())
-    {
-        rewrite::hop(skb, &scratch.reload().packet)?;
-        hop.redirect(skb);
-        return Ok(Outcome::OutFastPath);
+    if !is_internal {
+        restrictions::police(skb, &scratch.reload().packet, &recent.binding, Direction::Out)?;
+        if let Some(hop) = fast_path::hop_to_peer(skb, scratch.reload(), recent).filter(|hop| hop.is_uplink())
+        {
+            rewrite::hop(skb, &scratch.reload().packet)?;
+            hop.redirect(skb);
+            return Ok(Outcome::OutFastPath);
+        }
     }
     guest_link::hand_to_stack(skb, recent.binding.interface)?;
     let (tag, traffic) = (recent.binding.tag, scratch.reload().packet.on_the_wire(skb));
@@ -187,10 +194,13 @@ fn track(scratch: &mut Scratch, binding: &Binding, direction: Direction) -> Resu
 /// Whether this flow may be opened.
 #[inline(always)]
 fn admit(Cursor { key, .. }: &Cursor, binding: &Binding, direction: Direction) -> Result<(), Reason> {
-    match direction {
-        Direction::In => filter::check(key, key.local_port, binding).map(drop),
-        Direction::Out if maps::is_hairpin(&key.peer) && is_closed(key) => Err(Reason::DestinationDenied),
-        Direction::Out => Ok(()),
+    if direction == Direction::In {
+        filter::check(key, key.local_port, binding)?;
+    }
+    match maps::is_hairpin(&key.peer) {
+        true if direction == Direction::Out && is_closed(key) => Err(Reason::DestinationDenied),
+        true => Ok(()),
+        false => restrictions::check_new_flow(key, binding, direction),
     }
 }
 

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::tcx_action_base::{TCX_DROP, TCX_NEXT, TCX_REDIRECT};
 use mooring_ebpf::{Backend, Binding, Counters, Reason, Traffic};
 
-use crate::{maps, packet::Packet, skb::Skb};
+use crate::{maps, packet::Packet, skb::Skb, trace};
 
 #[derive(Clone, Copy)]
 #[repr(i32)]
@@ -38,6 +38,9 @@ pub(crate) fn finish(
     let count = |path: fn(&mut Counters) -> &mut Traffic| {
         maps::count(binding.tag, |counters| *path(counters) += packet.on_the_wire(skb));
     };
+    if !matches!(outcome, Ok(Outcome::Passed | Outcome::OutStack)) {
+        trace::record(skb, binding, outcome.as_ref().err().copied());
+    }
     match outcome {
         Ok(Outcome::Passed) => Verdict::Next,
         Ok(Outcome::Counted) => Verdict::Redirect,
@@ -69,7 +72,10 @@ pub(crate) fn finish(
 
 /// Drops a packet that belongs to none of a backend's addresses in particular.
 #[inline(always)]
-pub(crate) fn drop_for(backend: &Backend, reason: Reason) -> Verdict {
-    maps::binding(&backend.address).inspect(|binding| maps::count_drop(binding.tag, reason));
+pub(crate) fn drop_for(skb: &Skb, backend: &Backend, reason: Reason) -> Verdict {
+    if let Some(binding) = maps::binding(&backend.address) {
+        trace::record(skb, binding, Some(reason));
+        maps::count_drop(binding.tag, reason);
+    }
     Verdict::Drop
 }

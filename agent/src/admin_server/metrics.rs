@@ -88,7 +88,7 @@ impl Metrics {
 fn holders(desired: &Desired) -> BTreeMap<(IpAddr, u32), &Workload> {
     let holders = desired.maps.values().map(|map| &map.spec).flat_map(|spec| {
         spec.addresses.iter().filter_map(|entry| {
-            let binding = Binding::new(&spec.workload, entry, spec.backend(entry)?);
+            let binding = Binding::new(spec, entry, spec.backend(entry)?);
             Some(((binding.address, binding.tag.mark()), &spec.workload))
         })
     });

@@ -5,6 +5,7 @@ mod metrics;
 use std::{
     collections::BTreeSet,
     net::{IpAddr, Ipv4Addr},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,6 +18,7 @@ use tokio::{runtime::Handle, sync::watch::Receiver};
 use crate::{
     datapath::flows::{Flows, Losses, MAX_LISTED},
     inspect,
+    tracer::Tracer,
 };
 
 const DEFAULT_FLOWS: usize = 1000;
@@ -26,7 +28,7 @@ pub(crate) struct Listeners {
     /// The address of the TLS port, which the API server, Prometheus and other agents must reach.
     #[arg(long, env = "POD_IP", default_value_t = Ipv4Addr::LOCALHOST.into())]
     address: IpAddr,
-    /// The TLS port, which serves metrics, the kernel's map and flows.
+    /// The TLS port, which serves metrics, the kernel's map, flows and traces.
     #[arg(long, default_value_t = 9733, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// The port on 127.0.0.1 that answers /livez and /readyz.
@@ -44,6 +46,7 @@ pub(crate) struct Admin {
     pub(crate) pod: Option<PodRef>,
     pub(crate) health: Health,
     pub(crate) metrics: Metrics,
+    pub(crate) tracer: Arc<Tracer>,
 }
 
 impl Admin {
@@ -56,22 +59,34 @@ impl Admin {
     ) -> Result<Self> {
         let (health, metrics) = (Health::default(), Metrics::new(node_name, losses)?);
         health.serve((Ipv4Addr::LOCALHOST, listeners.probe_port).into())?;
-        let shown = metrics.clone();
+        let tracer = Arc::<Tracer>::default();
+        let (shown, asked) = (metrics.clone(), tracer.clone());
         let endpoint = (listeners.address, listeners.port).into();
         let server = AdminServer::open(endpoint, client.clone(), move |page, query| {
-            answer(page, query, &shown, &flows)
+            answer(page, query, &shown, &flows, &asked)
         });
         let namespace = client.default_namespace().into();
         let pod = listeners.pod_name.clone().map(|name| PodRef { namespace, name });
-        Ok(Self { server, pod, health, metrics })
+        Ok(Self { server, pod, health, metrics, tracer })
     }
 }
 
-fn answer(page: Page, query: &str, metrics: &Metrics, flows: &Flows) -> Result<Reply, Refusal> {
+fn answer(
+    page: Page,
+    query: &str,
+    metrics: &Metrics,
+    flows: &Flows,
+    tracer: &Arc<Tracer>,
+) -> Result<Reply, Refusal> {
     let kernel = || Handle::current().block_on(inspect::read());
     Ok(match page {
         Page::Map => Reply::json(&kernel()?.map)?,
         Page::Metrics => Reply::metrics(&metrics.gather(&kernel()?)?)?,
+        Page::Trace => {
+            let query =
+                serde_urlencoded::from_str(query).map_err(|error| Refusal::BadQuery(error.to_string()))?;
+            Reply::json(&tracer.poll(query))?
+        }
         Page::Flows => {
             let (addresses, limit) =
                 flows_query(query).map_err(|error| Refusal::BadQuery(format!("{error:#}")))?;

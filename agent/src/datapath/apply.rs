@@ -225,6 +225,8 @@ impl<K: Kernel> Dataplane<K> {
             routes_by_source: plan.routes_by_source,
             guards_bridges,
             guards_routed: !plan.ranges.routed.is_empty(),
+            stops_pods: !plan.suspended_pods.is_empty(),
+            traces: plan.traced.is_some(),
             idle,
         };
         let (script, tables) = (ruleset.digest(), &self.actual.tables);

@@ -13,7 +13,7 @@ use super::{
     netfilter::elements,
 };
 use crate::{
-    host::{HOST_TABLE, Host, Rule},
+    host::{BLACKHOLE_TABLE, HOST_TABLE, Host, Rule},
     plan::{Binding, Plan},
 };
 
@@ -70,7 +70,8 @@ impl<K: Kernel> Dataplane<K> {
         let unconfirmed: BTreeSet<_> = plan.addresses().filter(|address| !is_held(address)).collect();
 
         let translated = self.held.keys().chain(self.in_netfilter.keys()).copied();
-        let routed = host.ours.routes.iter().map(|route| route.destination.addr());
+        let routed = host.ours.routes.iter().filter(|route| route.table != BLACKHOLE_TABLE);
+        let routed = routed.map(|route| route.destination.addr());
         let present = translated.chain(routed).chain(host.ours.proxies.iter().map(|proxy| proxy.address));
         let remnants = present.filter(|&it| !plan.serves(it) || unconfirmed.contains(&it)).collect();
         Confirmation { errors, unconfirmed, remnants, ..Confirmation::default() }

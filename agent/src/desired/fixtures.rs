@@ -20,6 +20,8 @@ pub(crate) fn entry(address: &str) -> Entry {
         egress_for: Vec::new(),
         egress_rank: None,
         suspended: false,
+        blocked_outbound_ports: Vec::new(),
+        limits: Default::default(),
         announce: Announce::L2,
         contested: false,
         interfaces: Vec::new(),

@@ -12,6 +12,8 @@ use jiff::Timestamp;
 use mooring_api::Family;
 
 pub(crate) const MAIN_TABLE: u32 = 254;
+/// Holds the blackhole routes, for a routing daemon to export. No rule leads here.
+pub(crate) const BLACKHOLE_TABLE: u32 = 1087;
 /// On the nftables datapath, holds a route to each address by its pod's veth, and an unreachable one behind
 /// that. The kernel deletes the first with the veth, which is how the rules learn that the pod has gone.
 pub(crate) const POD_TABLE: u32 = 1088;
@@ -273,7 +275,9 @@ impl Routing {
 
     /// Where an address's host route leads.
     pub(crate) fn hop_to(&self, address: IpAddr) -> Option<Hop> {
-        self.routes_to(address).find(|route| ![POD_TABLE, EXPORT_TABLE].contains(&route.table))?.hop
+        self.routes_to(address)
+            .find(|route| ![BLACKHOLE_TABLE, POD_TABLE, EXPORT_TABLE].contains(&route.table))?
+            .hop
     }
 
     pub(crate) fn proxies_of(&self, address: IpAddr) -> impl Iterator<Item = &Proxy> {

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, net::IpAddr};
 use mooring_api::{
     Family,
     egress::EgressRule,
-    filter::Filter,
-    nat::{Entry, Workload},
+    filter::{Filter, PortRange},
+    nat::{Entry, NATMapSpec, Workload},
+    restrictions::Limits,
     routed::Allocation,
 };
 use mooring_ebpf::Tag;
@@ -32,8 +33,13 @@ pub(crate) struct Binding {
     /// By their places among those of the backend.
     pub(crate) egress_for: BTreeMap<u8, EgressRule>,
     pub(crate) suspended: bool,
+    /// The workload's, sorted and with no overlap.
+    pub(crate) blocked_ports: Vec<PortRange>,
+    /// In the form that [`Limits::normalised`] gives.
+    pub(crate) limits: Limits,
     /// Whether other nodes serve it too.
     pub(crate) migrating: bool,
+    pub(crate) is_traced: bool,
 }
 
 /// What only a routed address has.
@@ -45,8 +51,8 @@ pub(crate) struct Routed {
 }
 
 impl Binding {
-    pub(crate) fn new(workload: &Workload, entry: &Entry, backend: IpAddr) -> Self {
-        let Workload { namespace, uid, .. } = workload;
+    pub(crate) fn new(map: &NATMapSpec, entry: &Entry, backend: IpAddr) -> Self {
+        let workload @ Workload { namespace, uid, .. } = &map.workload;
         Self {
             address: entry.address,
             backend,
@@ -57,7 +63,10 @@ impl Binding {
             egress: entry.egress,
             egress_for: entry.egress_rules(),
             suspended: entry.suspended,
+            blocked_ports: map.blocked_outbound_ports(),
+            limits: entry.limits.normalised(),
             migrating: false,
+            is_traced: false,
         }
     }
 
@@ -74,7 +83,10 @@ impl Binding {
             egress: false,
             egress_for: BTreeMap::new(),
             suspended: false,
+            blocked_ports: Vec::new(),
+            limits: Limits::default(),
             migrating: false,
+            is_traced: false,
         }
     }
 

@@ -164,7 +164,7 @@ impl Context<'_> {
         let interface = hop.map(|hop| hop.interface);
         let is_bridged =
             interface.and_then(|index| host.links.get(&index)).is_some_and(|link| link.is_bridge);
-        let mut binding = Binding::new(&map.spec.workload, entry, backend);
+        let mut binding = Binding::new(&map.spec, entry, backend);
         binding.suspended |= interface.is_none();
         binding.migrating = !map.spec.peers.is_empty();
         let links = host.links_holding(entry.address).collect();

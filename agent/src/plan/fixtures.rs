@@ -7,7 +7,9 @@ use mooring_api::{
     Family,
     egress::EgressRule,
     filter::{Filter, Method, PortRange, PortRule, Protocol},
+    limits,
     nat::*,
+    restrictions::{Limits, Rate},
 };
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
@@ -78,7 +80,7 @@ impl Node {
         let config = NATConfigSpec {
             internal_ranges: vec!["10.244.0.0/16".parse().unwrap()],
             served_ranges: self.served_ranges.clone(),
-            routed_ranges: Vec::new(),
+            ..NATConfigSpec::default()
         };
         let node = NodeConfig { has_unreadable: self.has_unreadable, config, ..NodeConfig::default() };
         Desired { maps: by_name(maps), node }
@@ -86,6 +88,7 @@ impl Node {
 
     pub(crate) fn plan(&self, maps: &[&NATMap]) -> Plan {
         let inputs = Inputs {
+            traced: None,
             desired: &self.desired(maps),
             host: &self.host,
             held: &self.held,
@@ -166,11 +169,30 @@ pub(crate) fn any_binding() -> impl Strategy<Value = Binding> {
     let whole_protocol = any_protocol().prop_map(|protocol| PortRange::new(protocol, 0, u16::MAX));
     let rule = (proptest::option::of(prop_oneof![any_ports(), whole_protocol]), any_ranges());
     let rules = vec(rule.prop_map(|(ports, to)| EgressRule::new(ports, to)), 0..4);
-    (ends, any_filter(), any::<(bool, bool)>(), rules, 0..32_u8).prop_map(
-        |((public, backend), filter, (egress, suspended), egress_for, rank)| {
-            let entry =
-                Entry { filter, egress, suspended, egress_for, egress_rank: Some(rank), ..entry(public) };
-            Binding::new(&map("a", backend, []).spec.workload, &entry, ip(backend))
+    let rates = proptest::array::uniform3(prop_oneof![0..20_u64, Just(limits::RATE)].prop_map(Rate::new));
+    (ends, any_filter(), any::<(bool, bool)>(), rules, 0..32_u8, vec(any_ports(), 0..4), rates).prop_map(
+        |(
+            (public, backend),
+            filter,
+            (egress, suspended),
+            egress_for,
+            rank,
+            blocked_outbound_ports,
+            rates,
+        )| {
+            let [bits_per_second, packets_per_second, new_flows_per_second] = rates;
+            let limits = Limits { bits_per_second, packets_per_second, new_flows_per_second };
+            let entry = Entry {
+                filter,
+                egress,
+                suspended,
+                egress_for,
+                egress_rank: Some(rank),
+                blocked_outbound_ports,
+                limits,
+                ..entry(public)
+            };
+            Binding::new(&map("a", backend, [entry.clone()]).spec, &entry, ip(backend))
         },
     )
 }

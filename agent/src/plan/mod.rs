@@ -10,6 +10,7 @@ mod ranges;
 mod reserved;
 mod routed;
 mod routing;
+mod suspension;
 pub(crate) mod takeover;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use mooring_api::{
     Family,
+    filter::PortRange,
     nat::{Announce, Datapath, Entry, Failure, FailureReason, NATMap, Role},
 };
 use mooring_ebpf::Tag;
@@ -45,7 +47,7 @@ pub(crate) use veths::VethBindings;
 
 use crate::{
     desired::Desired,
-    host::{Host, Index, Proxy, Routing},
+    host::{BLACKHOLE_TABLE, Host, Index, Proxy, Routing},
 };
 
 #[derive(Clone, Copy)]
@@ -61,6 +63,7 @@ pub(crate) struct Inputs<'a> {
     pub(crate) uplinks: &'a [Uplink],
     pub(crate) max_addresses: usize,
     pub(crate) over_share: &'a BTreeSet<Tag>,
+    pub(crate) traced: Option<IpAddr>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -81,7 +84,7 @@ pub(crate) struct Plan {
     /// The next hops of the default routes.
     pub(crate) gateways: BTreeSet<IpAddr>,
     pub(crate) ranges: Ranges,
-    /// Those in which the cluster has a public address or range. The packets of another are left alone.
+    /// Those in which the cluster has a public address or range, or a restricted pod. The packets of another are left alone.
     pub(crate) families: BTreeSet<Family>,
     pub(crate) routing: Routing,
     /// Whether a routing rule selects one of the addresses as a source.
@@ -90,6 +93,12 @@ pub(crate) struct Plan {
     pub(crate) takes_over: bool,
     /// The addresses and backends of the workloads that are over their share of the flows.
     pub(crate) over_share: BTreeSet<IpAddr>,
+    /// The blocked ports of the pod IPs that are no binding's backend, though their workload has an address.
+    pub(crate) blocked_pods: BTreeMap<IpAddr, Vec<PortRange>>,
+    /// The pod IPs, on any node, that may exchange nothing with the outside.
+    pub(crate) suspended_pods: BTreeSet<IpAddr>,
+    /// The address whose packets the kernel copies for a trace.
+    pub(crate) traced: Option<IpAddr>,
     /// Why entries are not served, by NATMap name and address.
     pub(crate) failures: BTreeMap<(String, IpAddr), Failure>,
 }
@@ -143,7 +152,14 @@ pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
     plan.ranges = Ranges::new(&inputs.desired.node.config, inputs.host, &plan.bindings);
     routed::add_guests(&mut plan, inputs);
     let served = inputs.desired.node.config.served_ranges.iter().map(IpNet::addr);
-    plan.families = plan.addresses().chain(served).map(Family::of).dedup().collect();
+    plan.block_other_pod_ips(inputs);
+    plan.traced = inputs.traced;
+    if let Some(binding) = inputs.traced.and_then(|it| Arc::make_mut(&mut plan.bindings).get_mut(&it)) {
+        binding.is_traced = true;
+    }
+    suspension::add(&mut plan, inputs.desired);
+    let restricted = plan.blocked_pods.keys().chain(&plan.suspended_pods).copied();
+    plan.families = plan.addresses().chain(served).chain(restricted).map(Family::of).dedup().collect();
     routing::remove_idle_host_rules(&mut plan);
     let over_share = plan.bindings.values().filter(|it| inputs.over_share.contains(&it.workload));
     plan.over_share = over_share.flat_map(|it| [it.address, it.backend]).collect();
@@ -315,9 +331,23 @@ impl Plan {
             !named.contains(&address)
                 && self.bindings.contains_key(&address) == inputs.held.contains_key(&address)
         };
-        let host_routes = ours.routes.iter().filter(|route| route.destination.prefix_len() > 0);
+        let host_routes = ours
+            .routes
+            .iter()
+            .filter(|route| route.table != BLACKHOLE_TABLE && route.destination.prefix_len() > 0);
         self.routing.routes.extend(host_routes.filter(|route| is_kept(route.destination.addr())));
         self.routing.proxies.extend(ours.proxies.iter().filter(|proxy| is_kept(proxy.address)));
+    }
+
+    /// A workload must not get round its blocked ports by its other family, or by its pod IP beside a routed address.
+    fn block_other_pod_ips(&mut self, inputs: Inputs) {
+        for spec in inputs.desired.maps.values().map(|map| &map.spec) {
+            let blocking = spec.addresses.iter().filter(|entry| !entry.blocked_outbound_ports.is_empty());
+            let served = blocking.filter_map(|entry| self.bindings.get(&entry.address)).next();
+            let Some(binding) = served else { continue };
+            let others = spec.backends.iter().filter(|ip| !self.backends.contains_key(ip));
+            self.blocked_pods.extend(others.map(|&ip| (ip, binding.blocked_ports.clone())));
+        }
     }
 
     /// A flow that began between two primaries would leave from the node's address for good.

@@ -51,7 +51,7 @@ pub(super) fn binding(
         egress: false,
         egress_for: Default::default(),
         migrating: !map.spec.peers.is_empty(),
-        ..Binding::new(&map.spec.workload, entry, entry.address)
+        ..Binding::new(&map.spec, entry, entry.address)
     })
 }
 

@@ -60,6 +60,7 @@ pub(crate) struct Reconciler<K> {
     pub(crate) dad: Dad,
     /// The workloads that are over their share of the flows.
     pub(crate) over_share: BTreeSet<Tag>,
+    pub(crate) traced: Option<IpAddr>,
     cache: Cache,
     pub(crate) plan: Arc<Plan>,
     /// What planning found wrong with the node.
@@ -86,6 +87,7 @@ impl<K: Kernel> Reconciler<K> {
             veths,
             dad: Dad::default(),
             over_share: BTreeSet::new(),
+            traced: None,
             cache: Cache::default(),
             plan: Arc::default(),
             problems: Vec::new(),
@@ -253,6 +255,7 @@ impl<K: Kernel> Reconciler<K> {
             uplinks: &self.options.uplinks,
             max_addresses: self.options.max_addresses,
             over_share: &self.over_share,
+            traced: self.traced,
         };
         let plan = plan::plan(inputs, &mut self.cache);
         for proxy in plan.tentative.difference(&self.plan.tentative) {

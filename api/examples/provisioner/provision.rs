@@ -102,6 +102,7 @@ fn adoption(
         reclaim_policy: class.spec.reclaim_policy,
         claim_ref: Some(claim_ref),
         source: Source::provider(id),
+        overrides: None,
     };
     let mut address = IPAddress::new(&IPAddress::name_for(ip), spec);
     address.finalizers_mut().push(TEARDOWN.into());

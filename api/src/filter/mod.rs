@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use itertools::Itertools;
-pub use ports::{InvalidPortRange, PortRange, Protocol};
+pub use ports::{InvalidPortRange, PortRange, Protocol, merge};
 pub use rule::{InvalidRule, PortRule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -118,7 +118,7 @@ impl Filter {
             return Self { method: Method::WholeIP, source_ranges, rules, ..Self::default() };
         }
         let idle = self.rules.iter().filter(|rule| rule.is_plain()).map(PortRule::range);
-        let mut ports = ports::merge(&self.ports.iter().copied().chain(idle).collect_vec());
+        let mut ports = merge(&self.ports.iter().copied().chain(idle).collect_vec());
         for rule in &rules {
             ports = ports.into_iter().flat_map(|range| range.without(&rule.range())).collect();
         }

@@ -127,7 +127,7 @@ impl FromStr for PortRange {
 }
 
 /// Sorted, with nothing that overlaps or touches.
-pub(super) fn merge(ports: &[PortRange]) -> Vec<PortRange> {
+pub fn merge(ports: &[PortRange]) -> Vec<PortRange> {
     ports
         .iter()
         .filter(|range| range.port <= range.last())

@@ -1,3 +1,5 @@
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
@@ -34,6 +36,23 @@ pub struct NATConfigSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
     pub routed_ranges: Vec<IpNet>,
+    /// The pod IPs of suspended tenants and VMs. No node forwards between them and the outside.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = NATConfig::MAX_RANGES))]
+    pub suspended_pods: Vec<SuspendedPod>,
+    /// The addresses that every node offers to its routing daemon as blackhole routes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
+    pub blackholes: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SuspendedPod {
+    #[schemars(with = "schema::Ip")]
+    pub ip: IpAddr,
+    /// When the entry goes, if its pod has left the API.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

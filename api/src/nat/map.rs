@@ -1,13 +1,20 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Family, class::Delivery, condition::Condition, egress::EgressRule, filter::Filter, limits,
-    routed::Allocation, schema,
+    Family,
+    class::Delivery,
+    condition::Condition,
+    egress::EgressRule,
+    filter::{self, Filter, PortRange},
+    limits,
+    restrictions::Limits,
+    routed::Allocation,
+    schema,
 };
 
 /// The type of the condition that says whether a node's kernel holds what was asked.
@@ -86,6 +93,13 @@ impl NATMap {
 }
 
 impl NATMapSpec {
+    /// Those of any of its addresses, which hold for all that the workload sends.
+    pub fn blocked_outbound_ports(&self) -> Vec<PortRange> {
+        let all: Vec<_> =
+            self.addresses.iter().flat_map(|entry| &entry.blocked_outbound_ports).copied().collect();
+        filter::merge(&all)
+    }
+
     /// What the workload gets an address's packets for: a pod IP, or a routed address itself.
     pub fn backend(&self, entry: &Entry) -> Option<IpAddr> {
         match entry.delivery {
@@ -104,6 +118,23 @@ pub struct Workload {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+}
+
+impl Workload {
+    /// The VMI that a pod launches, or else the pod itself.
+    pub fn of_pod(pod: &ObjectMeta) -> Self {
+        let vmi = pod.owner_references.iter().flatten().find(|owner| {
+            owner.controller == Some(true)
+                && owner.kind == "VirtualMachineInstance"
+                && owner.api_version.starts_with("kubevirt.io/")
+        });
+        let own = |field: &Option<String>| field.clone().unwrap_or_default();
+        let (kind, name, uid) = match vmi {
+            Some(vmi) => (WorkloadKind::VirtualMachineInstance, vmi.name.clone(), vmi.uid.clone()),
+            None => (WorkloadKind::Pod, own(&pod.name), own(&pod.uid)),
+        };
+        Self { kind, namespace: own(&pod.namespace), name, uid }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -153,6 +184,13 @@ pub struct Entry {
     /// Whether the address's traffic is stopped both ways, open flows included.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspended: bool,
+    /// The ports of the outside to which the workload can open no flow, from any address.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = limits::BLOCKED_PORTS), transform = schema::without_cel)]
+    pub blocked_outbound_ports: Vec<PortRange>,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    #[schemars(transform = schema::without_cel)]
+    pub limits: Limits,
     #[serde(default)]
     pub announce: Announce,
     /// Whether an earlier holder has yet to confirm that it let go, so that the announcement is repeated.

@@ -44,6 +44,10 @@ pub struct NATNodeStatus {
     /// How many it can serve.
     #[schemars(with = "i64", range(min = 0, max = u32::MAX))]
     pub max_addresses: u32,
+    /// How many of the NATConfig's `suspendedPods` its kernel stops.
+    #[serde(default)]
+    #[schemars(with = "i64", range(min = 0, max = u32::MAX))]
+    pub suspended_pods: u32,
     /// What an admin should fix on this node.
     #[serde(default)]
     pub problems: Vec<Problem>,

@@ -17,7 +17,7 @@ metadata:
   labels:
     {{- include "mooring.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [local.sdn.cozystack.io], resources: [natnodes/map, natnodes/flows], verbs: [get]}
+  - {apiGroups: [local.sdn.cozystack.io], resources: [natnodes/map, natnodes/flows, natnodes/trace], verbs: [get]}
   - {nonResourceURLs: [/metrics], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -39,7 +39,7 @@ rules:
   - {apiGroups: [cilium.io], resources: [ciliumloadbalancerippools, ciliumnodes], verbs: [list]}
   - {apiGroups: [gateway.networking.k8s.io], resources: [gateways], verbs: [list]}
   # What `preflight` and `doctor` read of the neighbours.
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets, deployments], verbs: [list]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], verbs: [list]}
@@ -54,6 +54,8 @@ rules:
     resources: [ipaddressallowances, natmaps, natnodes, natconfigs]
     verbs: [get, list, watch]
   - {apiGroups: [local.sdn.cozystack.io], resources: [ipaddresshistories, ipaddresshistoryslices], verbs: [get, list, watch]}
+  # For `suspend --vm`.
+  - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get]}
   # For `resume --cluster`.
   - {apiGroups: [local.sdn.cozystack.io], resources: [natconfigs], verbs: [patch]}
 {{- range .Values.quotas }}

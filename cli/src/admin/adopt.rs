@@ -201,6 +201,7 @@ impl<'a> Ledger<'a> {
                         reclaim_policy: class.spec.reclaim_policy,
                         claim_ref: Some(claim_ref.clone()),
                         source: Source::from_class(),
+                        overrides: None,
                     };
                     reservation
                         .push(Step::new(Action::Create, &IPAddress::new(&IPAddress::name_for(ip), spec)));

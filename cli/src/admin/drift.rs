@@ -78,6 +78,10 @@ impl Desired<'_> {
             return None;
         } else if actual.filter != filter {
             format!("admits {}, not {}", describe(&actual.filter), describe(&filter))
+        } else if actual.limits != self.entry.limits.normalised() {
+            format!("has the limits {:?}, not {:?}", actual.limits.to_string(), self.entry.limits.to_string())
+        } else if actual.blocked_outbound_ports != self.map.spec.blocked_outbound_ports() {
+            "has other blocked ports than its NATMap".into()
         } else if actual.egress != *egress {
             format!("{} the egress primary", is(actual.egress))
         } else if !is_stopped && !actual.egress_for.iter().eq(self.entry.egress_rules().values()) {

@@ -77,7 +77,7 @@ impl Flows {
     }
 }
 
-async fn addresses(cluster: &Cluster, selector: &Selector) -> Result<Vec<Allocation>> {
+pub(super) async fn addresses(cluster: &Cluster, selector: &Selector) -> Result<Vec<Allocation>> {
     if let Selector::Address(address) = selector {
         return Ok(vec![*address]);
     }

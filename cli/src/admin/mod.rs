@@ -17,7 +17,9 @@ mod node;
 mod preflight;
 mod resume;
 mod survey;
+mod suspension;
 mod top;
+mod trace;
 mod traffic;
 
 pub(crate) use adopt::Adopt;
@@ -34,7 +36,9 @@ use mooring_api::nat::Workload;
 pub(crate) use node::Node;
 pub(crate) use preflight::Preflight;
 pub(crate) use resume::Resume;
+pub(crate) use suspension::Suspend;
 pub(crate) use top::Top;
+pub(crate) use trace::Trace;
 
 /// `NAMESPACE/NAME`.
 fn path(object: &impl Resource) -> String {

@@ -92,6 +92,8 @@ fn print_kernel(actual: &[Mapping], maps: &[NATMap], wide: bool) -> Result<()> {
                 if it.suspended { "suspended".into() } else { it.filter.describe_ports() }
             }),
             ("FROM", wide, &|it| it.filter.describe_sources()),
+            ("BLOCKED", wide, &|it| it.blocked_outbound_ports.iter().join(",")),
+            ("LIMITS", wide, &|it| it.limits.to_string()),
             ("ROLE", wide, &|it| spec(it).map(|spec| spec.role.to_string()).unwrap_or_default()),
             ("ROUTE", wide, &|it| it.routed_to.clone().unwrap_or_default()),
             ("ANNOUNCED", wide, &|it| it.announced_on.join(",")),

@@ -1,4 +1,4 @@
-//! `resume --cluster`: accepts the state that etcd was restored to.
+//! `resume`, which with `--cluster` accepts the state that etcd was restored to.
 
 use anyhow::{Result, bail};
 use kube::ResourceExt;
@@ -6,7 +6,7 @@ use mooring_api::nat::{NATConfig, NATNode, RestorePhase};
 use serde::Serialize;
 use serde_json::json;
 
-use super::count;
+use super::{count, suspension::Subject};
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::Cluster,
@@ -16,8 +16,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(crate) struct Resume {
-    /// Give up the addresses that nodes still serve from before the restore, and wait for no silent node
-    #[arg(long, required = true)]
+    #[command(flatten)]
+    subject: Subject,
+    /// After a restore of etcd, give up the addresses that nodes still serve from before it, and wait for no silent node
+    #[arg(long, group = "subject")]
     cluster: bool,
     #[command(flatten)]
     writing: Writing,
@@ -32,6 +34,9 @@ struct Stranded {
 
 impl Resume {
     pub(crate) async fn run(self, cluster: &Cluster, output: Output) -> Result<()> {
+        if !self.cluster {
+            return self.subject.set(None, cluster, &self.writing, output).await;
+        }
         let config = cluster.list::<NATConfig>().await?.pop();
         let Some((restore, config)) = config.and_then(|it| Some((it.status.clone()?.restore?, it))) else {
             bail!("no restore of etcd has been noticed, so there is nothing to accept");

@@ -215,8 +215,8 @@ fn provision(cx: &Context, parts: &Parts, target: &gate::Target, plan: &mut Plan
     claim::check_bound(claim)?;
     let shown = association::addresses(cx, service);
     if let Some(ip) = claim.wanted_ips().find(|ip| !shown.contains(ip)) {
-        let message = match cx.index.address_of(ip).and_then(|address| address.suspended.as_ref()) {
-            Some(_) => placement::suspension(cx, ip).message,
+        let message = match placement::suspension::of_address(cx, ip) {
+            Some(suspension) => suspension.message,
             None => format!("Service {} does not show {ip} yet; its events say why", service.meta.key.name()),
         };
         return Err(wait(Reason::WaitingForAddress, message));
@@ -228,10 +228,7 @@ fn provision(cx: &Context, parts: &Parts, target: &gate::Target, plan: &mut Plan
 fn check_suspension(cx: &Context, parts: &Parts) -> Result<(), Problem> {
     let mapped = parts.service().filter(|service| cx.settings.is_delegated(service));
     let mut ips = mapped.into_iter().flat_map(|service| association::addresses(cx, service));
-    match ips.find(|&ip| cx.index.address_of(ip).is_some_and(|address| address.suspended.is_some())) {
-        Some(ip) => Err(placement::suspension(cx, ip)),
-        None => Ok(()),
-    }
+    ips.find_map(|ip| placement::suspension::of_address(cx, ip)).map_or(Ok(()), Err)
 }
 
 /// Of the attachments that name one claim, only one gets a Service, which may take a node port.

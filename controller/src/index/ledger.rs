@@ -11,8 +11,10 @@ use mooring_api::{
     claim::{ClaimFamily, ClaimPhase, IPAddressClaim, IPAddressClaimStatus},
     class::{ACCEPTED, Allowance, Delivery, IPAddressClass, IPAddressClassStatus},
     condition::{self, Condition},
+    filter::PortRange,
     keys::{BUILT_IN_PROVISIONER, LOAD_BALANCER_CLASS, annotation, finalizer},
     record,
+    restrictions::{Limits, Overrides},
     routed::{Allocation, PREFIX_LENGTHS},
 };
 
@@ -33,6 +35,8 @@ pub(crate) struct Class {
     /// Absent for another's provisioner.
     pub parameters: Option<Result<Parameters, String>>,
     pub allowances: Option<Vec<Share>>,
+    pub blocked_outbound_ports: Vec<PortRange>,
+    pub limits: Limits,
     pub is_default: Flag,
     pub is_auto_claim: Flag,
     /// The status without `lastAddresses`, which changes at every allocation.
@@ -58,6 +62,8 @@ impl Record for Class {
             reclaim_policy: spec.reclaim_policy,
             release_delay: delay.filter(|delay| !delay.is_zero()),
             allowances: spec.allowances.map(|entries| entries.into_iter().map(allowance).collect()),
+            blocked_outbound_ports: spec.blocked_outbound_ports,
+            limits: spec.limits,
             is_default: flag(annotation(&metadata, annotation::DEFAULT_CLASS)),
             is_auto_claim: flag(annotation(&metadata, annotation::AUTO_CLAIM_CLASS)),
             last_addresses: std::mem::take(&mut status.last_addresses),
@@ -152,6 +158,8 @@ pub(crate) struct Address {
     pub provisional: Option<Draw>,
     pub held: Flag,
     pub suspended: Option<String>,
+    pub is_blackholed: bool,
+    pub overrides: Option<Box<Overrides>>,
     pub status: IPAddressStatus,
 }
 
@@ -160,6 +168,7 @@ impl Record for Address {
 
     fn parse(IPAddress { metadata, spec, status }: IPAddress) -> Self {
         let allocation = spec.address.parse::<Allocation>().map_err(|error| error.to_string());
+        let suspended = annotation(&metadata, annotation::SUSPENDED).map(String::from);
         Self {
             prefix_length: allocation.as_ref().ok().and_then(|it| it.prefix_length()),
             ip: allocation.map(Allocation::first),
@@ -174,7 +183,10 @@ impl Record for Address {
             is_from_class: spec.source.from_class.is_some(),
             provisional: annotation(&metadata, annotation::PROVISIONAL).and_then(|draw| draw.parse().ok()),
             held: flag(annotation(&metadata, annotation::HELD)),
-            suspended: annotation(&metadata, annotation::SUSPENDED).map(String::from),
+            is_blackholed: suspended.is_some()
+                && flag(annotation(&metadata, annotation::BLACKHOLE)) == Ok(Some(true)),
+            suspended,
+            overrides: spec.overrides.map(Box::new),
             status: status.unwrap_or_default(),
         }
     }
@@ -183,6 +195,7 @@ impl Record for Address {
         let mut links = vec![Link::Class(self.class.clone())];
         let Ok(ip) = self.ip else { return links };
         links.push(Link::Ip(ip));
+        links.extend(self.suspended.is_some().then_some(Link::Suspended));
         match &self.claim {
             Some(claim) => {
                 links.push(Link::Claim(claim.clone()));

@@ -94,7 +94,9 @@ pub(crate) enum Link {
     Allowance(Key),
     /// The claims of the key's namespace that have resolved to the class of the key's name.
     ClaimsOf(Key),
-    /// The IPAddressAllowances in this namespace.
+    /// The Namespaces that have a suspension, and the suspended addresses.
+    Suspended,
+    /// The IPAddressAllowances of this namespace, and its pods that have IPs of their own.
     Namespace(Box<str>),
     /// What carries the labels with this fingerprint.
     Labels(u64),

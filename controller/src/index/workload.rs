@@ -96,11 +96,8 @@ impl Record for Pod {
         let containers = status.container_statuses.iter().flatten();
         let first_container = containers.filter_map(|it| it.container_id.as_deref()).next();
         let labels = metadata.labels.iter().flatten();
-        let vmi = metadata.owner_references.iter().flatten().find(|owner| {
-            owner.controller == Some(true)
-                && owner.kind == "VirtualMachineInstance"
-                && owner.api_version.starts_with("kubevirt.io/")
-        });
+        let vmi =
+            Some(Workload::of_pod(&metadata)).filter(|it| it.kind == WorkloadKind::VirtualMachineInstance);
         let is_starting = !finished && spec.node_name.is_some() && ips.clone().next().is_none();
         let expected = annotation(&metadata, ADDRESS_ANNOTATION).filter(|_| is_starting).unwrap_or_default();
         Self {
@@ -110,7 +107,7 @@ impl Record for Pod {
                 .filter_map(|ip| parse_address(ip).ok())
                 .sorted()
                 .collect(),
-            vmi: vmi.map(|vmi| (vmi.name.clone(), vmi.uid.clone())),
+            vmi: vmi.map(|vmi| (vmi.name, vmi.uid)),
             sandbox: digest(serde_json::json!([metadata.uid, first_container]).to_string()),
             label_keys: labels.clone().map(|(key, _)| key_print(key)).collect(),
             running_since: last_start(&status),
@@ -135,7 +132,8 @@ impl Record for Pod {
         };
         let agent =
             (self.ready && AGENT_LABELS.iter().all(has)).then(|| Link::Node(self.node.as_str().into()));
-        own_ips.chain(self.labels.iter().copied().map(Link::Labels)).chain(agent).collect()
+        let namespace = (!self.host_network).then(|| Link::Namespace(meta.key.namespace().into()));
+        own_ips.chain(self.labels.iter().copied().map(Link::Labels)).chain(agent).chain(namespace).collect()
     }
 }
 

@@ -62,6 +62,7 @@ fn create(
         reclaim_policy: class.reclaim_policy,
         claim_ref: Some(ClaimRef { namespace: key.namespace().into(), name: key.name().into(), uid }),
         source: Source::from_class(),
+        overrides: None,
     };
     let mut metadata = json!({ "name": IPAddress::name_for(ip), "finalizers": [provisioner.finalizer()] });
     if cx.settings.ledger {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use mooring_api::nat::{self, NATConfig, NATConfigSpec};
 use serde_json::json;
 
-use super::{network, restore};
+use super::{network, restore, suspension};
 use crate::{
     decision::{Context, Plan},
     index::{Key, Link, NatConfig},
@@ -22,6 +22,8 @@ pub(crate) enum List {
     Restore,
     Routed,
     Served,
+    SuspendedPods,
+    Blackholes,
 }
 
 pub(crate) fn reconcile(cx: &Context, list: List, plan: &mut Plan) {
@@ -31,6 +33,7 @@ pub(crate) fn reconcile(cx: &Context, list: List, plan: &mut Plan) {
                 internal_ranges: fitted(cx.internal_ranges()),
                 served_ranges: fitted(public_ranges::served(cx)),
                 routed_ranges: fitted(public_ranges::routed(cx)),
+                ..NATConfigSpec::default()
             };
             plan.create::<NatConfig>("", json!({ "name": NATConfig::NAME }), json!(spec));
         }
@@ -45,6 +48,14 @@ pub(crate) fn reconcile(cx: &Context, list: List, plan: &mut Plan) {
             return;
         }
         List::Restore => return restore::reconcile(cx, config, plan),
+        List::SuspendedPods => {
+            let pods = suspension::pods(cx, config, plan);
+            if pods != config.spec.suspended_pods {
+                plan.patch(config, json!({ "spec": { "suspendedPods": pods } }));
+            }
+            return;
+        }
+        List::Blackholes => ("blackholes", &config.spec.blackholes, fitted(suspension::blackholes(cx))),
         List::Internal => {
             ("internalRanges", &config.spec.internal_ranges, fitted(internal_ranges(cx, config)))
         }
@@ -101,6 +112,7 @@ fn problems(cx: &Context, config: &NatConfig) -> Vec<nat::Problem> {
         neighbours::narrow_attachments(cx),
         contended.and_then(|mut attachments| attachments.find_map(neighbours::other_controller)),
         neighbours::cozy_proxy(cx),
+        suspension::problem(config),
     ];
     let problems = problems.into_iter().flatten();
     problems.map(|it| nat::Problem { reason: it.reason.to_string(), message: it.message }).collect()

@@ -11,9 +11,11 @@ mod holder;
 pub(crate) mod map;
 mod network;
 mod restore;
+mod restrictions;
 mod routed;
 pub(crate) mod service;
 mod service_config;
+pub(crate) mod suspension;
 
 use std::net::IpAddr;
 
@@ -25,6 +27,7 @@ use mooring_api::{
     class::Delivery,
     nat::{Announce, Entry, ServiceRef},
 };
+use serde_json::json;
 use service_config::ServiceConfig;
 pub(crate) use service_config::contradiction;
 
@@ -62,7 +65,7 @@ impl<'a> Desired<'a> {
                 let config =
                     ServiceConfig::read(service, delivery(cx, service, &ips), last_entry(cx, service));
                 // A suspension may be what makes a workload unready, and must stay with it.
-                let is_suspended = |&ip| cx.index.address_of(ip).is_some_and(|it| it.suspended.is_some());
+                let is_suspended = |&ip| suspension::of_address(cx, ip).is_some();
                 let failover = if ips.iter().any(is_suspended) { Failover::Never } else { config.failover };
                 let backend = backend::workload(cx, service, failover);
                 (config, backend)
@@ -115,11 +118,11 @@ impl<'a> Desired<'a> {
         neighbours::check_filters(cx, self.service)?;
         let backend = self.backend.as_ref().map_err(Problem::clone)?;
         restore::check_stranded(cx, ip, &backend.workload.namespace, &backend.active.node)?;
-        let suspended = cx.index.address_of(ip).is_some_and(|address| address.suspended.is_some());
+        let suspended = match suspension::of(cx, ip, &backend.workload) {
+            Some(problem) if backend.active.ips.is_empty() => return Err(problem),
+            suspension => suspension.is_some(),
+        };
         let family = Family::of(ip);
-        if backend.active.ips.is_empty() && suspended {
-            return Err(suspension(cx, ip));
-        }
         let delivery = delivery(cx, self.service, &[ip]);
         let has_family = backend.active.ips.iter().any(|&own| Family::of(own) == family);
         if !backend.active.ips.is_empty() && !has_family && delivery.is_translated() {
@@ -129,9 +132,17 @@ impl<'a> Desired<'a> {
             );
             return Err(Problem::new(Reason::BackendLacksFamily, message));
         }
-        let (announce, interfaces) = announcement(cx, ip);
-        let setting =
-            digest(serde_json::json!([backend.active.ips, suspended, announce, interfaces]).to_string());
+        let is_blackholed = cx.index.address_of(ip).is_some_and(|address| address.is_blackholed);
+        let (announce, interfaces) = if is_blackholed { Default::default() } else { announcement(cx, ip) };
+        // Only kube-proxy or Cilium sees a load-balanced address's flows.
+        let (blocked_outbound_ports, limits) = match backend.active.ips.is_empty() {
+            true => Default::default(),
+            false => restrictions::of(cx, ip, &backend.workload.namespace),
+        };
+        let mut setting = json!([backend.active.ips, suspended, announce, interfaces]).to_string();
+        // An address without restrictions keeps its digest through an upgrade, and so stays Programmed.
+        setting.extend(blocked_outbound_ports.iter().map(ToString::to_string).chain([limits.to_string()]));
+        let setting = digest(setting);
         Ok(Entry {
             address: ip,
             delivery,
@@ -146,6 +157,8 @@ impl<'a> Desired<'a> {
             egress_for: self.config.egress_for.clone(),
             egress_rank: None,
             suspended,
+            blocked_outbound_ports,
+            limits,
             announce,
             contested: false,
             interfaces,
@@ -210,9 +223,4 @@ fn announcement(cx: &Context, ip: IpAddr) -> (Announce, Vec<String>) {
         }
         None => Default::default(),
     }
-}
-
-pub(crate) fn suspension(cx: &Context, ip: IpAddr) -> Problem {
-    let why = cx.index.address_of(ip).and_then(|address| address.suspended.as_deref()).unwrap_or_default();
-    Problem::new(Reason::Suspended, format!("an admin has suspended {ip}: {why:?}"))
 }

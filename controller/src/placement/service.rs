@@ -16,7 +16,7 @@ use super::{
     backend::check_reachable,
     handover::{self, predecessors},
     holder::{self, HOLDS_ADDRESSES},
-    routed, suspension,
+    restrictions, routed, suspension,
 };
 use crate::{
     decision::{Context, Plan, Problem, verdict},
@@ -118,7 +118,10 @@ fn programmed(cx: &Context, desired: &Desired, map: Option<&Row<NatMap>>) -> Res
     let is_last_resort = backend.active.ips.is_empty() && node.is_some_and(|node| node.is_excluded);
     let excuse =
         if is_last_resort { ", which is excluded from load balancers, as no other node can" } else { "" };
-    Ok(format!("served by node {}{excuse}{}", backend.active.node, caveat.unwrap_or_default()))
+    let limits = desired.entries.iter().map(|entry| entry.limits).find(|it| !it.is_empty());
+    let restrictions = map.map(|map| restrictions::describe(&map.spec, limits.unwrap_or_default()));
+    let [caveat, restrictions] = [caveat, restrictions].map(Option::unwrap_or_default);
+    Ok(format!("served by node {}{excuse}{caveat}{restrictions}", backend.active.node))
 }
 
 fn check_entry(
@@ -154,7 +157,9 @@ fn check_entry(
     let outcome = map.outcome(entry).filter(|_| is_current && !may_be_silent);
     match outcome.map(|outcome| &outcome.failure) {
         None => Err(unconfirmed()),
-        Some(None) if entry.suspended => Err(suspension(cx, ip)),
+        Some(None) if entry.suspended => {
+            Err(suspension::of(cx, ip, &backend.workload).unwrap_or_else(unconfirmed))
+        }
         Some(None) if entry.egress_for != wanted.egress_for => Err(Problem::new(
             Reason::LimitExceeded,
             format!(

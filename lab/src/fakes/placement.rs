@@ -29,6 +29,8 @@ pub fn secondary(address: IpAddr) -> Entry {
         egress_for: Vec::new(),
         egress_rank: None,
         suspended: false,
+        blocked_outbound_ports: Vec::new(),
+        limits: Default::default(),
         announce: Announce::L2,
         contested: false,
         interfaces: Vec::new(),
@@ -84,6 +86,7 @@ impl Lab {
                 .collect(),
             served_ranges: [&PUBLIC.both(), &SECOND_PUBLIC.both(), &BULK.both(), &routed_ranges[..]].concat(),
             routed_ranges,
+            ..NATConfigSpec::default()
         };
         let config = NATConfig::new(NATConfig::NAME, spec);
         eventually("NATConfigs are served", async || self.admin.apply(&config).await).await.map(drop)

@@ -1,8 +1,9 @@
 //! A routed network: real BIRD on the nodes and on `router`.
 
-use std::fs;
+use std::{fs, net::IpAddr};
 
 use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 
 use crate::{
     Lab, Part,
@@ -45,6 +46,19 @@ impl Lab {
             Ok(())
         })
         .await
+    }
+
+    /// What BIRD on `router` shows of the routes to exactly this address.
+    pub fn bgp_routes(&self, address: IpAddr) -> Result<String> {
+        self.router().exec(&[
+            "birdc",
+            "-s",
+            SOCKET,
+            "show",
+            "route",
+            "all",
+            &IpNet::from(address).to_string(),
+        ])
     }
 }
 

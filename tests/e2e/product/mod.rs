@@ -4,7 +4,9 @@ mod attachments;
 mod delegated;
 mod late_ip;
 mod several;
+mod suspensions;
 mod takeover;
+mod traces;
 
 use lab::{Cni, shared::wants_all_of_ovn};
 use libtest_mimic::Trial;
@@ -20,6 +22,8 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     trials.extend(venue.for_each_family(&attachments::cases_for_each_family()));
     trials.extend(venue.for_each_family(&several::cases()));
     trials.extend(venue.once(&delegated::cases()));
+    trials.extend(venue.once(&suspensions::cases()));
+    trials.extend(venue.once(&traces::cases()));
     let mut taken_over = vec![Cni::Gateway];
     if datapath == Datapath::Ebpf || wants_all_of_ovn() {
         taken_over.push(Cni::Ovn);

@@ -13,6 +13,7 @@ mod outbound;
 mod pod_networks;
 mod policy;
 mod port_rules;
+mod restrictions;
 pub(crate) mod services;
 mod two_addresses;
 
@@ -77,6 +78,10 @@ const ALSO_ROUTED: &[&str] = &[
     "announcing::a_move_updates_the_routers_cache",
     "announcing::an_address_that_others_announce_is_only_delivered",
     "counters::packets_and_bytes_are_exact",
+    "restrictions::a_blocked_port_is_closed_only_outwards_and_only_while_it_is_listed",
+    "restrictions::a_blocked_port_is_closed_to_every_source_of_the_workload",
+    "restrictions::packets_past_the_limit_are_dropped_and_counted",
+    "restrictions::flows_past_the_limit_are_refused_and_open_ones_go_on",
 ];
 
 pub(crate) fn routed_cases() -> Vec<Case> {
@@ -105,6 +110,7 @@ fn all() -> Vec<Case> {
         counters::cases(),
         port_rules::cases(),
         egress_rules::cases(),
+        restrictions::cases(),
     ];
     [everywhere(), on_kube_ovn.concat()].concat()
 }

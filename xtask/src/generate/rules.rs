@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
 use mooring_api::{Family, nat::Datapath};
-use mooring_ebpf::{EgressRule, FRAGMENTS_PER_SECOND, ct_mark, mark, protocol};
+use mooring_ebpf::{EgressRule, FRAGMENTS_PER_SECOND, SNAP_LEN, TRACE_GROUP, ct_mark, mark, protocol};
 use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
 
@@ -25,14 +25,18 @@ pub(super) fn compile(sh: &Shell, check: bool) -> Result<()> {
     let mut scripts = Vec::new();
     for (datapath, by_source) in iproduct!([Datapath::Ebpf, Datapath::Nftables], [false, true]) {
         let name = format!("{datapath}{}", if by_source { "-by-source" } else { "" });
-        scripts.push((name, script(sh, datapath, by_source)?));
+        let script = script(sh, datapath, by_source)?;
+        scripts.push((format!("{name}-traced"), script.lines().map(with_log).join("\n") + "\n"));
+        scripts.push((name, script));
     }
     let bridge = sh.read_file(format!("{SOURCES}/bridge.nft"))?;
     scripts.push((
         "bridge".into(),
         format!("add table bridge mooring\nflush table bridge mooring\n{}", for_each_family(&bridge)),
     ));
-    scripts.push(("routed".into(), for_each_family(&sh.read_file(format!("{SOURCES}/routed.nft"))?)));
+    for name in ["routed", "suspended"] {
+        scripts.push((name.into(), for_each_family(&sh.read_file(format!("{SOURCES}/{name}.nft"))?)));
+    }
     let digest = format!("{:x}\n", Sha256::digest(scripts.iter().map(|(_, script)| script).join("")));
     let digest_file = format!("{COMPILED}/rules.sha256");
     if sh.read_file(&digest_file).is_ok_and(|known| known == digest) {
@@ -71,8 +75,8 @@ fn script(sh: &Shell, datapath: Datapath, by_source: bool) -> Result<String> {
     template += &source("base")?;
     template += &source(if datapath == Datapath::Ebpf { "beside_ebpf" } else { "standalone" })?;
     let mut unwanted = if datapath == Datapath::Ebpf { Vec::new() } else { NOT_STANDALONE_CHAINS.into() };
-    // `routed.nft` adds it again where it is needed.
-    unwanted.push("arrive_routed");
+    // Their own files add them again where they are needed.
+    unwanted.extend(["arrive_routed", "stop_suspended"]);
     if by_source {
         template += &source("by_source")?;
     } else {
@@ -84,6 +88,14 @@ fn script(sh: &Shell, datapath: Datapath, by_source: bool) -> Result<String> {
     // The eBPF programs mark the packets of a pod that has taken a backend's IP, and `standalone.nft` its flows.
     let marked = if datapath == Datapath::Ebpf { "meta" } else { "ct" };
     Ok(for_each_family(&template.replace("$from_backend", &format!("{marked} mark != $other_pod_mark"))))
+}
+
+/// A rule that ends in `add @SET { ADDRESS counter }` goes on to log the traced address's packets, under the set's name.
+fn with_log(rule: &str) -> String {
+    let counted = rule.strip_suffix(" counter }").and_then(|it| it.rsplit_once("add @")?.1.split_once(" { "));
+    counted.map_or(rule.into(), |(set, address)| {
+        format!("{rule} {address} @traced log prefix \"{set}\" group {TRACE_GROUP} snaplen {SNAP_LEN} queue-threshold 1")
+    })
 }
 
 fn for_each_family(template: &str) -> String {

@@ -11,10 +11,11 @@ use itertools::Itertools;
 use mooring_api::{
     Family,
     egress::EgressRule,
-    filter::{Filter, Method, PortRange, PortRule, Protocol},
+    filter::{Filter, Method, PortRange, PortRule, Protocol, merge},
     limits,
+    restrictions::{Limits, Rate},
 };
-use mooring_ebpf::{self as layout, Address, EgressKey, Port, Rule, Slot, Subject, Tag};
+use mooring_ebpf::{self as layout, Address, Amounts, EgressKey, Extras, Port, Rule, Slot, Subject, Tag};
 
 use super::Object;
 use crate::{
@@ -32,6 +33,8 @@ pub(crate) enum Entry {
     Hairpin(Address, u32),
     Uplink(Index),
     Counters(Tag),
+    /// A binding's rates.
+    Limiter(Tag, Amounts),
     Pod(Index),
     /// A workload's share of the flow table.
     Share(Tag),
@@ -68,6 +71,7 @@ impl Entry {
             Self::Binding(address, _) => Self::Binding(address, Zeroable::zeroed()),
             Self::Backend(address, _) => Self::Backend(address, Zeroable::zeroed()),
             Self::Egress(key, _) => Self::Egress(key, Zeroable::zeroed()),
+            Self::Limiter(binding, _) => Self::Limiter(binding, Amounts::default()),
             key => key,
         }
     }
@@ -122,13 +126,17 @@ pub(in crate::datapath) fn of_binding(
         pod,
         slot: OWN_SLOT,
         migrating: binding.migrating.into(),
-        has_rules: (!rules.is_empty()).into(),
+        extras: Extras::PORT_RULES.only_if(!rules.is_empty())
+            | Extras::BLOCKED_PORTS.only_if(!binding.blocked_ports.is_empty())
+            | Extras::LIMITS.only_if(!binding.limits.is_empty())
+            | Extras::TRACED.only_if(binding.is_traced),
         whole_ip: (*method == Method::WholeIP).into(),
         allow_echo: (*allow_icmp).into(),
         limits_sources: (!source_ranges.is_empty()).into(),
         suspended: binding.suspended.into(),
     };
-    let shared = of_filter(filter, &binding.filter).chain(access.pod.map(Entry::Pod));
+    let shared =
+        of_filter(filter, &binding.filter).chain(of_restrictions(binding)).chain(access.pod.map(Entry::Pod));
     if binding.is_routed() {
         return shared.chain(of_routed(binding, inbound)).collect();
     }
@@ -158,6 +166,19 @@ pub(in crate::datapath) fn of_binding(
     shared.chain(of_egress_rules(binding, egress_list)).chain(own).collect()
 }
 
+fn of_restrictions(Binding { tag, blocked_ports, limits, .. }: &Binding) -> impl Iterator<Item = Entry> {
+    let per_second = |rate: Option<Rate>| rate.map_or(0, Rate::per_second);
+    let rates = Amounts {
+        bytes: per_second(limits.bits_per_second) / 8,
+        packets: per_second(limits.packets_per_second),
+        flows: per_second(limits.new_flows_per_second),
+    };
+    let blocked = blocked_ports.iter().flat_map(|range| port_keys(*tag, *range));
+    blocked
+        .map(|(key, bits)| Entry::Rule(key, bits))
+        .chain((!limits.is_empty()).then_some(Entry::Limiter(*tag, rates)))
+}
+
 fn of_routed(binding: &Binding, entry: layout::Binding) -> impl Iterator<Item = Entry> {
     let first = Address::from(binding.address);
     let own = [
@@ -182,15 +203,21 @@ pub(in crate::datapath) fn new_backends(changes: &Changes<Entry>) -> BTreeSet<Ip
 /// The bindings that these entries spell.
 pub(crate) fn bindings(entries: &BTreeSet<Entry>) -> Bindings {
     let mut tries = Tries::default();
-    let mut bindings = Bindings::new();
+    let (mut bindings, mut rates) = (Bindings::new(), BTreeMap::new());
     for &entry in entries {
         match entry {
             Entry::Rule(key, bits) => tries.0.entry(key.filter()).or_default().push((key, bits, None)),
             Entry::PortRule(key, bits, rule) => {
                 tries.0.entry(key.filter()).or_default().push((key, bits, Some(rule)))
             }
+            Entry::Limiter(binding, amounts) => _ = rates.insert(binding, amounts),
             Entry::Binding(address, entry) => {
-                bindings.insert(address.into(), binding(address.into(), &entry, &tries));
+                let Amounts { bytes, packets, flows } = rates.get(&entry.tag).copied().unwrap_or_default();
+                let [bits_per_second, packets_per_second, new_flows_per_second] =
+                    [bytes.saturating_mul(8), packets, flows].map(Rate::new);
+                let limits = Limits { bits_per_second, packets_per_second, new_flows_per_second };
+                bindings
+                    .insert(address.into(), Binding { limits, ..binding(address.into(), &entry, &tries) });
             }
             Entry::Prefix(first, bits) => {
                 let routed = bindings.get_mut(&first.into()).and_then(|it| it.routed.as_mut());
@@ -233,6 +260,14 @@ impl Tries {
         };
         self.under(tag).filter_map(read).collect()
     }
+
+    fn ports(&self, tag: Tag) -> impl Iterator<Item = (PortRange, Option<layout::PortRule>)> {
+        self.under(tag).filter_map(|(subject, bits, rule)| {
+            let Subject::Port { protocol, port } = subject else { return None };
+            let last = port.number() | u16::MAX.checked_shr(bits).unwrap_or(0);
+            Some((PortRange::new(Protocol::from_number(protocol)?, port.number(), last), rule))
+        })
+    }
 }
 
 fn binding(public: IpAddr, entry: &layout::Binding, tries: &Tries) -> Binding {
@@ -243,11 +278,7 @@ fn binding(public: IpAddr, entry: &layout::Binding, tries: &Tries) -> Binding {
         source_ranges: tries.ranges(entry.filter, family),
         ..Filter::default()
     };
-    for (subject, bits, rule) in tries.under(entry.filter) {
-        let Subject::Port { protocol, port } = subject else { continue };
-        let Some(protocol) = Protocol::from_number(protocol) else { continue };
-        let ports =
-            PortRange::new(protocol, port.number(), port.number() | u16::MAX.checked_shr(bits).unwrap_or(0));
+    for (ports, rule) in tries.ports(entry.filter) {
         match rule {
             Some(rule) => {
                 filter.rules.push(PortRule::new(ports, rule.shift, tries.ranges(rule.sources, family)))
@@ -260,6 +291,7 @@ fn binding(public: IpAddr, entry: &layout::Binding, tries: &Tries) -> Binding {
         workload: entry.workload,
         filter: filter.normalised(family),
         suspended: entry.suspended.is_set(),
+        blocked_ports: merge(&tries.ports(entry.tag).map(|(ports, _)| ports).collect_vec()),
         migrating: entry.migrating.is_set(),
         routed: (entry.backend == public.into()).then_some(Routed { prefix_length: None, veth: entry.pod }),
         ..Binding::closed(public, entry.backend.into())

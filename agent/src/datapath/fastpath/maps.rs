@@ -11,8 +11,8 @@ use bytemuck::Zeroable;
 use itertools::Itertools;
 use mooring_api::inspect;
 use mooring_ebpf::{
-    Address, Backend, Binding, Counters, EgressKey, EgressRule, Hints, PortRule, Reason, Rule, Slot, Table,
-    Tag, Traffic,
+    Address, Backend, Binding, Counters, DropKey, EgressKey, EgressRule, Hints, NewLimiter, PortRule, Reason,
+    Rule, Slot, Table, Tag, Traffic,
 };
 use strum::VariantArray;
 
@@ -30,6 +30,8 @@ pub(crate) struct PinnedMaps {
     hairpin: LpmTrie<MapData, Address, u8>,
     counters: PerCpuHashMap<MapData, Tag, Counters>,
     segments: PerCpuHashMap<MapData, Tag, Traffic>,
+    drops: PerCpuHashMap<MapData, DropKey, u64>,
+    limiters: HashMap<MapData, Tag, NewLimiter>,
     pods: DevMapHash<MapData>,
     uplinks: HashMap<MapData, u32, u8>,
 }
@@ -51,6 +53,8 @@ impl PinnedMaps {
             hairpin: object.open(Table::Inside)?,
             counters: object.open(Table::Counters)?,
             segments: object.open(Table::Segments)?,
+            drops: object.open(Table::Drops)?,
+            limiters: object.open(Table::Limiters)?,
             pods: object.open(Table::Pods)?,
             uplinks: object.open(Table::Uplinks)?,
         })
@@ -78,6 +82,7 @@ impl PinnedMaps {
             .chain(self.prefixes.keys().map_ok(|key| Entry::Prefix(key.data(), key.prefix_len())))
             .chain(self.uplinks.keys().map_ok(Entry::Uplink))
             .chain(self.counters.keys().map_ok(Entry::Counters))
+            .chain(self.limiters.iter().map_ok(|(binding, it)| Entry::Limiter(binding, it.rates)))
             .chain(self.pods.keys().map_ok(Entry::Pod))
             .chain(table.losses().map(|(workload, _)| Ok(Entry::Share(workload))))
             .chain(hints.map(|(index, _)| Ok(Entry::Hint(index))))
@@ -90,9 +95,10 @@ impl PinnedMaps {
     pub(crate) fn apply(&mut self, changes: &Changes<Entry>) -> Result<()> {
         let overwritten: BTreeSet<_> = changes.add.iter().map(Entry::key).collect();
         let gone = changes.remove.iter().rev().filter(|entry| !overwritten.contains(&entry.key()));
-        // Nothing refers to these, so they go first and leave room in a full map.
-        let goes_first =
-            |entry: &&Entry| matches!(entry, Entry::Backend(..) | Entry::Binding(..) | Entry::Uplink(_));
+        // No program misses these, so they go first and leave room in a full map.
+        let goes_first = |entry: &&Entry| {
+            matches!(entry, Entry::Backend(..) | Entry::Binding(..) | Entry::Uplink(_) | Entry::Limiter(..))
+        };
         let (first, last): (Vec<_>, Vec<_>) = gone.partition(goes_first);
         let mut table = FlowTable::open(self.object)?;
         first.into_iter().try_for_each(|&entry| self.remove(entry, &table))?;
@@ -133,6 +139,7 @@ impl PinnedMaps {
             Entry::Counters(tag) => {
                 self.counters.insert(tag, PerCpuValues::try_from(vec![Counters::zeroed(); cpus])?, 0)?
             }
+            Entry::Limiter(binding, rates) => self.limiters.insert(binding, NewLimiter::from(rates), 0)?,
             Entry::Pod(veth) => match self.pods.insert(veth, veth, None, 0) {
                 // The pod has just gone. Its bindings are rightly dead, and its link's event will withdraw them.
                 Err(XdpMapError::MapError(MapError::SyscallError(refusal)))
@@ -163,8 +170,10 @@ impl PinnedMaps {
             Entry::Counters(tag) => {
                 // Most bindings have none.
                 _ = self.segments.remove(&tag);
+                later_reasons().for_each(|reason| _ = self.drops.remove(&DropKey::new(tag, reason)));
                 self.counters.remove(&tag)?
             }
+            Entry::Limiter(binding, _) => self.limiters.remove(&binding)?,
             // The kernel is first to remove the entry of a pod that has gone.
             Entry::Pod(veth) => _ = self.pods.remove(veth),
             Entry::Share(workload) => table.dismiss(workload),
@@ -185,6 +194,11 @@ impl PinnedMaps {
         for &cpu in self.segments.get(&tag, 0).iter().flat_map(|values| values.iter()) {
             total.outbound.stack += traffic(cpu);
         }
+        for reason in later_reasons() {
+            if let Ok(cpus) = self.drops.get(&DropKey::new(tag, reason), 0) {
+                *total.drops.entry(<&str>::from(reason).into()).or_default() += cpus.iter().sum::<u64>();
+            }
+        }
         // The binding may have gone since it was listed.
         for cpu in self.counters.get(&tag, 0).iter().flat_map(|values| values.iter()) {
             total.inbound.shortcut += traffic(cpu.in_fast_path);
@@ -195,6 +209,11 @@ impl PinnedMaps {
             }
         }
     }
+}
+
+/// Those that [`Counters`] has no room for.
+fn later_reasons() -> impl Iterator<Item = Reason> {
+    Reason::VARIANTS.iter().copied().skip(Counters::REASONS)
 }
 
 /// Waits for an RCU grace period. A kernel with `nohz_full` refuses, and leaves a gap of microseconds.

@@ -9,6 +9,7 @@ mod maps;
 mod object;
 mod route_hints;
 mod sweep;
+mod trace;
 mod v1;
 
 use std::path::Path;
@@ -24,6 +25,7 @@ use mooring_ebpf::Table;
 pub(crate) use object::{Object, remove_all_but};
 use sweep::Sweeper;
 use tokio::task::JoinSet;
+pub(crate) use trace::TraceRings;
 
 /// `cargo xtask build` makes this file.
 static BUILT_IN: &[u8] = aya::include_bytes_aligned!("../../../../target/mooring-ebpf.o");

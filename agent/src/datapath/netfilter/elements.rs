@@ -8,9 +8,11 @@ use mooring_api::{
     Family,
     filter::{Filter, Method, PortRange, PortRule, Protocol},
     nat::Datapath,
+    restrictions::Limits,
 };
 use mooring_ebpf::ct_mark;
 
+use super::rate::Rate;
 use crate::{
     datapath::backend::Backend,
     host::everything,
@@ -61,6 +63,17 @@ pub(super) enum Set {
     Marks,
     Marked,
     StandIns,
+    SuspendedPods,
+    Traced,
+    Blocking,
+    Blocked,
+    Capped,
+    BytesIn,
+    BytesOut,
+    PacketsIn,
+    PacketsOut,
+    FlowsIn,
+    FlowsOut,
 }
 
 pub(super) const RANGE_SETS: [(Protocol, Set); 3] =
@@ -90,13 +103,15 @@ pub(crate) struct Element {
     pub(super) key: Vec<Field>,
     /// Only a map's elements have one.
     pub(super) value: Option<Field>,
+    /// With one, a lookup finds the element only for the packets that are over it.
+    pub(super) rate: Option<Rate>,
 }
 
 impl Element {
     /// An element that is just an address or a range.
     pub(super) fn single(set: Set, net: impl Into<IpNet>) -> Self {
         let net = net.into();
-        Self { family: Family::of(net.addr()), set, key: vec![Field::Net(net)], value: None }
+        Self { family: Family::of(net.addr()), set, key: vec![Field::Net(net)], value: None, rate: None }
     }
 
     /// Stops an address's traffic, open flows included.
@@ -131,11 +146,15 @@ pub(in crate::datapath) fn shared(plan: &Plan) -> Vec<Element> {
         set: Set::Uplinks,
         key: vec![Field::Number(index)],
         value: None,
+        rate: None,
     };
     of_ranges(&plan.ranges)
         .chain(plan.attracted.iter().map(|&address| Element::single(Set::Attracted, address)))
         .chain(plan.gateways.iter().map(|&address| Element::single(Set::Gateways, address)))
         .chain(plan.over_share.iter().map(|&address| Element::single(Set::OverShare, address)))
+        .chain(plan.traced.map(|address| Element::single(Set::Traced, address)))
+        .chain(plan.suspended_pods.iter().map(|&ip| Element::single(Set::SuspendedPods, ip)))
+        .chain(plan.blocked_pods.iter().flat_map(|(&ip, ports)| of_blocked_ports(ip, ports)))
         .chain(iproduct!(Family::ALL, &plan.uplinks).map(uplink))
         .collect()
 }
@@ -146,8 +165,8 @@ pub(in crate::datapath) fn of_backend(backend: &Backend, datapath: Datapath) -> 
     }
     let mut elements: Vec<_> =
         backend.bindings.iter().flat_map(|binding| of_binding(binding, datapath)).collect();
-    let Binding { address, backend: ip, .. } = backend.bindings[0];
-    if datapath == Datapath::Nftables {
+    let Binding { address, backend: ip, ref blocked_ports, .. } = backend.bindings[0];
+    if datapath == Datapath::Nftables || !blocked_ports.is_empty() {
         elements.push(Element { value: Some(address.into()), ..Element::single(Set::StandIns, ip) });
     }
     if let Some(veth) = backend.access.pod.filter(|_| backend.access.is_guarded) {
@@ -171,7 +190,7 @@ pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> 
 
     let mut elements = Vec::new();
     let family = Family::of(binding.address);
-    let mut add = |set, key, value| elements.push(Element { family, set, key, value });
+    let mut add = |set, key, value| elements.push(Element { family, set, key, value, rate: None });
     add(Set::Backends, vec![public()], Some(backend()));
     add(Set::Pairs, vec![backend(), public()], None);
     add(Set::Holders, vec![backend(), mark()], Some(public()));
@@ -243,5 +262,32 @@ pub(in crate::datapath) fn of_binding(binding: &Binding, datapath: Datapath) -> 
         add(Set::Marks, vec![public()], Some(mark()));
         add(Set::Marked, vec![public(), mark()], None);
     }
+    elements.extend(of_blocked_ports(binding.backend, &binding.blocked_ports));
+    if datapath == Datapath::Nftables {
+        elements.extend(of_limits(binding.address, binding.limits));
+    }
     elements
+}
+
+fn of_blocked_ports(pod: IpAddr, ports: &[PortRange]) -> impl Iterator<Item = Element> {
+    let blocked = ports.iter().map(move |&range| Element {
+        key: vec![pod.into(), Field::Number(range.protocol.number().into()), Field::ports(range)],
+        ..Element::single(Set::Blocked, pod)
+    });
+    blocked.chain((!ports.is_empty()).then(|| Element::single(Set::Blocking, pod)))
+}
+
+fn of_limits(address: IpAddr, limits: Limits) -> impl Iterator<Item = Element> {
+    let rates = [
+        (limits.bits_per_second.map(|it| Rate::Bytes(it.per_second() / 8)), [Set::BytesIn, Set::BytesOut]),
+        (
+            limits.packets_per_second.map(|it| Rate::Packets(it.per_second())),
+            [Set::PacketsIn, Set::PacketsOut],
+        ),
+        (limits.new_flows_per_second.map(|it| Rate::Packets(it.per_second())), [Set::FlowsIn, Set::FlowsOut]),
+    ];
+    let limited = rates.into_iter().filter(|(rate, _)| rate.is_some());
+    let elements = limited
+        .flat_map(move |(rate, sets)| sets.map(|set| Element { rate, ..Element::single(set, address) }));
+    elements.chain((!limits.is_empty()).then(|| Element::single(Set::Capped, address)))
 }

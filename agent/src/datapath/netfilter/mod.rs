@@ -7,9 +7,11 @@ mod filters;
 mod legacy;
 mod monitor;
 mod netlink;
+mod rate;
 pub(super) mod read_back;
 mod ruleset;
 pub(super) mod survey;
+mod trace;
 mod wire;
 
 use std::{
@@ -35,6 +37,7 @@ use netlink_packet_netfilter::NetfilterProtoFamily;
 pub(crate) use ruleset::Ruleset;
 use strum::VariantArray;
 pub(crate) use survey::Survey;
+pub(crate) use trace::TraceLog;
 
 use super::delta::Changes;
 use crate::plan::{Bindings, Ranges, tag};
@@ -43,7 +46,7 @@ const TABLE: &str = "mooring";
 const COZY_PROXY: &str = "cozy_proxy";
 
 /// The sets whose elements count packets. Drops are named for their `mooring_ebpf::Reason`.
-const COUNTER_SETS: [&str; 11] = [
+const COUNTER_SETS: [&str; 13] = [
     "in_stack",
     "in_internal",
     "out_stack",
@@ -55,6 +58,8 @@ const COUNTER_SETS: [&str; 11] = [
     "dropped_Spoofed",
     "dropped_PodGone",
     "dropped_OverShare",
+    "dropped_PortBlocked",
+    "dropped_RateLimited",
 ];
 
 /// What our tables hold.
@@ -143,11 +148,8 @@ pub(super) fn apply(
 }
 
 pub(super) fn install(socket: &Socket, ruleset: Ruleset) -> Result<()> {
-    ruleset
-        .batches()
-        .into_iter()
-        .try_for_each(|batch| socket.send_batch(batch))
-        .context("cannot install the nftables rules")?;
+    let transaction = Transaction::of_batches(&ruleset.batches());
+    socket.commit(transaction).context("cannot install the nftables rules")?;
     let idle = ruleset.idle.into_iter().flatten().map(table_family).collect_vec();
     let mut transaction = Transaction::default();
     for chain in socket.chains()? {

@@ -125,6 +125,18 @@ impl Socket {
 }
 
 impl Transaction {
+    /// The changes of all these batches, without the messages that begin and end each.
+    pub(super) fn of_batches(batches: &[&[u8]]) -> Self {
+        const CONTROL_LEN: usize = size_of::<libc::nlmsghdr>() + HEADER_LEN;
+        Self(
+            batches
+                .iter()
+                .flat_map(|batch| &batch[CONTROL_LEN..batch.len() - CONTROL_LEN])
+                .copied()
+                .collect(),
+        )
+    }
+
     pub(super) fn push(&mut self, family: NetfilterProtoFamily, change: NfTablesMessage) {
         let adds = matches!(change, NfTablesMessage::NewTable(_) | NfTablesMessage::NewSetElement(_));
         self.0.extend(encode(family, change, if adds { NLM_F_CREATE } else { 0 }));

@@ -5,21 +5,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use mooring_api::{
     Family,
     egress::EgressRule,
-    filter::{Filter, Method, PortRange, PortRule, Protocol},
+    filter::{Filter, Method, PortRange, PortRule, Protocol, merge},
+    restrictions,
 };
 use mooring_ebpf::Tag;
 
-use super::elements::{Element, Field, RANGE_SETS, Set};
+use super::{
+    elements::{Element, Field, RANGE_SETS, Set},
+    rate::Rate,
+};
 use crate::plan::{Binding, Bindings};
 
 pub(in crate::datapath) fn bindings(elements: &BTreeSet<Element>) -> Bindings {
     let (mut bindings, mut holders) = (Bindings::new(), BTreeMap::new());
+    let mut blocked = BTreeMap::<_, Vec<_>>::new();
     for Element { set, key, value, .. } in elements {
         match (set, &key[..], value) {
             (Set::Backends, [Field::Net(public)], Some(Field::Net(backend))) => {
                 bindings.insert(public.addr(), Binding::closed(public.addr(), backend.addr()));
             }
             (Set::Holders, [backend, mark], Some(public)) => _ = holders.insert((backend, mark), public),
+            (Set::Blocked, [Field::Net(pod), protocol, range], _) => {
+                blocked.entry(pod.addr()).or_default().extend(ports(protocol, range));
+            }
             _ => {}
         }
     }
@@ -40,6 +48,7 @@ pub(in crate::datapath) fn bindings(elements: &BTreeSet<Element>) -> Bindings {
     }
     for binding in bindings.values_mut() {
         let family = Family::of(binding.address);
+        binding.blocked_ports = blocked.get(&binding.backend).map(|it| merge(it)).unwrap_or_default();
         binding.filter = binding.filter.normalised(family);
         binding.egress_for.retain(|_, rule| rule.normalised(family).map(|normal| *rule = normal).is_some());
     }
@@ -48,10 +57,17 @@ pub(in crate::datapath) fn bindings(elements: &BTreeSet<Element>) -> Bindings {
 
 /// Takes the elements in their order.
 fn absorb(
-    Binding { tag, egress, egress_for, suspended, migrating, filter, .. }: &mut Binding,
+    Binding { tag, egress, egress_for, suspended, migrating, filter, limits, .. }: &mut Binding,
     element: &Element,
 ) -> Option<()> {
+    let rate = element.rate.and_then(|rate| match rate {
+        Rate::Bytes(bytes) => restrictions::Rate::new(bytes.saturating_mul(8)),
+        Rate::Packets(packets) => restrictions::Rate::new(packets),
+    });
     match (element.set, element.key.get(1..)?) {
+        (Set::BytesOut, _) => limits.bits_per_second = rate,
+        (Set::PacketsOut, _) => limits.packets_per_second = rate,
+        (Set::FlowsOut, _) => limits.new_flows_per_second = rate,
         (Set::Holders, [Field::Number(mark)]) => *tag = Tag((*mark).into()),
         (Set::Primaries, _) => *egress = true,
         (Set::Suspended, _) => *suspended = true,

@@ -16,6 +16,10 @@ pub(crate) struct Ruleset {
     pub(crate) guards_bridges: bool,
     /// Whether the cluster has routed addresses.
     pub(crate) guards_routed: bool,
+    /// Whether the cluster has suspended pods.
+    pub(crate) stops_pods: bool,
+    /// Whether an address is being traced.
+    pub(crate) traces: bool,
     /// The families that have no public address, and so get no base chain.
     pub(crate) idle: [Option<Family>; 2],
 }
@@ -25,16 +29,26 @@ impl Ruleset {
         tag([self.batches().concat(), format!("{:?}", self.idle).into_bytes()].concat()).0
     }
 
-    /// Each is a transaction that replaces every rule of its tables, and keeps every element.
+    /// Together they replace every rule of their tables, and keep every element.
     pub(super) fn batches(self) -> Vec<&'static [u8]> {
-        let main: &[u8] = match (self.datapath, self.routes_by_source) {
-            (Datapath::Ebpf, false) => include_bytes!("compiled/ebpf.batch"),
-            (Datapath::Ebpf, true) => include_bytes!("compiled/ebpf-by-source.batch"),
-            (Datapath::Nftables, false) => include_bytes!("compiled/nftables.batch"),
-            (Datapath::Nftables, true) => include_bytes!("compiled/nftables-by-source.batch"),
+        macro_rules! plain_and_traced {
+            ($name:literal) => {
+                [
+                    &include_bytes!(concat!("compiled/", $name, ".batch"))[..],
+                    include_bytes!(concat!("compiled/", $name, "-traced.batch")),
+                ]
+            };
+        }
+        let [plain, traced] = match (self.datapath, self.routes_by_source) {
+            (Datapath::Ebpf, false) => plain_and_traced!("ebpf"),
+            (Datapath::Ebpf, true) => plain_and_traced!("ebpf-by-source"),
+            (Datapath::Nftables, false) => plain_and_traced!("nftables"),
+            (Datapath::Nftables, true) => plain_and_traced!("nftables-by-source"),
         };
+        let main = if self.traces { traced } else { plain };
         let bridge = self.guards_bridges.then_some(&include_bytes!("compiled/bridge.batch")[..]);
         let routed = self.guards_routed.then_some(&include_bytes!("compiled/routed.batch")[..]);
-        [main].into_iter().chain(routed).chain(bridge).collect()
+        let suspended = self.stops_pods.then_some(&include_bytes!("compiled/suspended.batch")[..]);
+        [main].into_iter().chain(routed).chain(suspended).chain(bridge).collect()
     }
 }

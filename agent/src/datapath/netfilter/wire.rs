@@ -19,6 +19,7 @@ use super::{
     TABLE,
     elements::{Element, Field, Set},
     netlink::{Attributes, Socket, Transaction},
+    rate::{EXPRESSION, EXPRESSION_DATA, Rate},
     table_family,
 };
 
@@ -26,11 +27,9 @@ const ELEMENTS: u16 = 3;
 const KEY: u16 = 1;
 const DATA: u16 = 2;
 const FLAGS: u16 = 3;
-const EXPRESSION: u16 = 7;
 const KEY_END: u16 = 10;
 const VALUE: u16 = 1;
 const INTERVAL_END: u32 = 1;
-const EXPRESSION_DATA: u16 = 2;
 const COUNTER_BYTES: u16 = 1;
 const COUNTER_PACKETS: u16 = 2;
 
@@ -47,6 +46,7 @@ pub(super) struct Raw {
     is_interval_end: bool,
     pub(super) value: Option<Vec<u8>>,
     pub(super) count: Option<Traffic>,
+    rate: Option<Rate>,
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +77,7 @@ impl Set {
             Self::Backends | Self::Primaries | Self::StandIns => (&[Address], Some(Address)),
             Self::Pairs | Self::Sources => (&[Address, Address], None),
             Self::Holders => (&[Address, Word], Some(Address)),
-            Self::Ports | Self::Narrowed => (&[Address, Protocol, Port], None),
+            Self::Ports | Self::Narrowed | Self::Blocked => (&[Address, Protocol, Port], None),
             Self::PortSources => (&[Address, Protocol, Port, Address], None),
             Self::Targets => (&[Address, Protocol, Port], Some(Port)),
             Self::EgressRules => (&[Address, Word, Protocol, Port, Address], Some(Word)),
@@ -101,6 +101,16 @@ impl Set {
             | Self::Limited
             | Self::Ruled
             | Self::EgressRuled
+            | Self::SuspendedPods
+            | Self::Traced
+            | Self::Blocking
+            | Self::Capped
+            | Self::BytesIn
+            | Self::BytesOut
+            | Self::PacketsIn
+            | Self::PacketsOut
+            | Self::FlowsIn
+            | Self::FlowsOut
             | Self::WithSecondary => (&[Address], None),
         }
     }
@@ -123,7 +133,7 @@ impl Set {
         match self {
             Self::ClusterCidrs | Self::HairpinCidrs | Self::RoutedCidrs => Shape::Intervals,
             Self::TcpRanges | Self::UdpRanges | Self::SctpRanges | Self::Sources => Shape::Ranges,
-            Self::Narrowed | Self::PortSources | Self::EgressRules => Shape::Ranges,
+            Self::Narrowed | Self::PortSources | Self::EgressRules | Self::Blocked => Shape::Ranges,
             _ => Shape::Exact,
         }
     }
@@ -185,7 +195,7 @@ fn encode(element: &Element) -> Vec<Raw> {
         }
     }
     let value = value_type.zip(element.value.as_ref()).map(|(kind, field)| kind.encode(field)[0].clone());
-    let start = Raw { key, value, ..Raw::default() };
+    let start = Raw { key, value, rate: element.rate, ..Raw::default() };
     match element.set.shape() {
         Shape::Exact => vec![start],
         Shape::Ranges => vec![Raw { key_end: Some(last), ..start }],
@@ -214,7 +224,7 @@ pub(super) fn decode(family: Family, set: Set, elements: Vec<Raw>) -> Option<Vec
             Some((kind, bytes)) => Some(kind.decode(bytes, bytes)?),
             None => None,
         };
-        Some(Element { family, set, key, value })
+        Some(Element { family, set, key, value, rate: raw.rate })
     };
     elements.iter().map(element).collect()
 }
@@ -261,8 +271,9 @@ pub(super) fn address(bytes: &[u8]) -> Option<IpAddr> {
 impl Raw {
     fn read(element: Attributes) -> Option<Self> {
         let bytes = |kind| Some(element.get(kind)?.get(VALUE)?.0.to_vec());
+        let rate = Rate::read(element);
         let count = || {
-            let counter = element.get(EXPRESSION)?.get(EXPRESSION_DATA)?;
+            let counter = element.get(EXPRESSION).filter(|_| rate.is_none())?.get(EXPRESSION_DATA)?;
             Some(Traffic { packets: counter.u64(COUNTER_PACKETS)?, bytes: counter.u64(COUNTER_BYTES)? })
         };
         Some(Self {
@@ -271,6 +282,7 @@ impl Raw {
             is_interval_end: element.u32(FLAGS).is_some_and(|flags| flags & INTERVAL_END != 0),
             value: bytes(DATA),
             count: count(),
+            rate,
         })
     }
 
@@ -281,6 +293,7 @@ impl Raw {
             self.key_end.map(|last| KeyEnd(vec![DefaultNla::new(VALUE, last)])),
             self.is_interval_end.then_some(Flags(SetElementFlags::from_bits_retain(INTERVAL_END))),
             self.value.map(|value| Data(DataAttribute::Value(value))),
+            self.rate.map(Rate::write),
         ];
         ListAttribute::Element(attributes.into_iter().flatten().collect())
     }
@@ -306,7 +319,7 @@ impl Transaction {
 
     pub(super) fn delete<'a>(&mut self, elements: impl Iterator<Item = &'a Element>) {
         for ((family, set), elements) in &elements.chunk_by(|element| (element.family, element.set)) {
-            let keys = elements.flat_map(encode).map(|raw| Raw { value: None, ..raw });
+            let keys = elements.flat_map(encode).map(|raw| Raw { value: None, rate: None, ..raw });
             let (family, set) = set.place(family);
             self.change(NfTablesMessage::DeleteSetElement, family, &set, keys);
         }

@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 use crate::{
     datapath::netlink,
     host::{
-        Proxy, Route, Rule,
+        BLACKHOLE_TABLE, Proxy, Route, Rule,
         netlink::{PROTOCOL, address_family},
     },
     timeout::{KERNEL, within},
@@ -102,7 +102,8 @@ fn route_message(route: &Route) -> Result<RouteMessage> {
         .table_id(route.table)
         .protocol(PROTOCOL);
     let Some(hop) = route.hop else {
-        return Ok(builder.kind(RouteType::Unreachable).priority(UNREACHABLE_METRIC).build());
+        let kind = if route.table == BLACKHOLE_TABLE { RouteType::BlackHole } else { RouteType::Unreachable };
+        return Ok(builder.kind(kind).priority(UNREACHABLE_METRIC).build());
     };
     let builder = builder.output_interface(hop.interface).priority(METRIC);
     Ok(match hop.gateway {

@@ -106,6 +106,40 @@ spec:
                 maxItems: 1024
                 nullable: true
                 type: array
+              blockedOutboundPorts:
+                description: >-
+                  A workload that holds an address of this class can open no flow to these ports
+                  of the outside.
+                items:
+                  description: One port, or the ports from `port` to `endPort`.
+                  properties:
+                    endPort:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    port:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      description: A transport protocol with ports.
+                      enum:
+                      - TCP
+                      - UDP
+                      - SCTP
+                      type: string
+                  required:
+                  - port
+                  type: object
+                  x-kubernetes-validations:
+                  - message: endPort must not be below port
+                    rule: "!has(self.endPort) || self.endPort >= self.port"
+                maxItems: 32
+                type: array
               delivery:
                 default: Translated
                 description: >-
@@ -118,6 +152,31 @@ spec:
                 x-kubernetes-validations:
                 - message: delivery is immutable
                   rule: self == oldSelf
+              limits:
+                description: >-
+                  Rate limits for one address. Each applies to each direction apart, and only to
+                  peers outside the cluster.
+                properties:
+                  bitsPerSecond:
+                    description: Counted from the IP header on, such as 100M or 2.5G.
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G
+                      rule: "type(self) == int ? self >= 1 && self <= 100000000000 : self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))"
+                  newFlowsPerSecond:
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G
+                      rule: "type(self) == int ? self >= 1 && self <= 100000000000 : self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))"
+                  packetsPerSecond:
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G
+                      rule: "type(self) == int ? self >= 1 && self <= 100000000000 : self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))"
+                type: object
               parameters:
                 description: Settings that only the provisioner reads.
                 type: object

@@ -76,6 +76,77 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
+              overrides:
+                description: What one address has in place of its class's settings.
+                nullable: true
+                properties:
+                  blockedOutboundPorts:
+                    description: Replaces the class's list. An empty one lifts it.
+                    items:
+                      description: One port, or the ports from `port` to `endPort`.
+                      properties:
+                        endPort:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        port:
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 1.0
+                          type: integer
+                        protocol:
+                          default: TCP
+                          description: A transport protocol with ports.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          type: string
+                      required:
+                      - port
+                      type: object
+                      x-kubernetes-validations:
+                      - message: endPort must not be below port
+                        rule: "!has(self.endPort) || self.endPort >= self.port"
+                    maxItems: 32
+                    nullable: true
+                    type: array
+                  limits:
+                    description: Replaces all of the class's limits. An empty object lifts them.
+                    nullable: true
+                    properties:
+                      bitsPerSecond:
+                        description: Counted from the IP header on, such as 100M or 2.5G.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G
+                          rule: "type(self) == int ? self >= 1 && self <= 100000000000 : self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))"
+                      newFlowsPerSecond:
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G
+                          rule: "type(self) == int ? self >= 1 && self <= 100000000000 : self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))"
+                      packetsPerSecond:
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity from 1 to 100G with no unit, such as 500, 20k, 100M or 2.5G
+                          rule: "type(self) == int ? self >= 1 && self <= 100000000000 : self.matches('^[0-9]+(([.][0-9]+)?([kMG]|[KMG]i))?$') && !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('100G'))"
+                    type: object
+                  namespace:
+                    description: >-
+                      They apply only while this namespace holds the address, so that no later holder
+                      inherits them.
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                required:
+                - namespace
+                type: object
               reclaimPolicy:
                 default: Retain
                 description: Whether an address outlives its claim (`Retain`) or goes with it (`Delete`).

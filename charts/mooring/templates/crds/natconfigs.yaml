@@ -28,6 +28,16 @@ spec:
               The ranges that every agent must know. Placement writes the only one, named
               `cluster`.
             properties:
+              blackholes:
+                description: The addresses that every node offers to its routing daemon as blackhole routes.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be a CIDR, such as 192.0.2.0/24 or 2001:db8::/64
+                    rule: isCIDR(self)
+                maxItems: 16384
+                type: array
               internalRanges:
                 default: []
                 description: >-
@@ -60,6 +70,28 @@ spec:
                   x-kubernetes-validations:
                   - message: must be a CIDR, such as 192.0.2.0/24 or 2001:db8::/64
                     rule: isCIDR(self)
+                maxItems: 16384
+                type: array
+              suspendedPods:
+                description: >-
+                  The pod IPs of suspended tenants and VMs. No node forwards between them and the
+                  outside.
+                items:
+                  properties:
+                    ip:
+                      maxLength: 49
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IP address, such as 192.0.2.7 or 2001:db8::7
+                        rule: isIP(self)
+                    until:
+                      description: When the entry goes, if its pod has left the API.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - ip
+                  type: object
                 maxItems: 16384
                 type: array
             type: object

@@ -69,6 +69,37 @@ spec:
                       - Route
                       - None
                       type: string
+                    blockedOutboundPorts:
+                      description: >-
+                        The ports of the outside to which the workload can open no flow, from any
+                        address.
+                      items:
+                        description: One port, or the ports from `port` to `endPort`.
+                        properties:
+                          endPort:
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          port:
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 1.0
+                            type: integer
+                          protocol:
+                            default: TCP
+                            description: A transport protocol with ports.
+                            enum:
+                            - TCP
+                            - UDP
+                            - SCTP
+                            type: string
+                        required:
+                        - port
+                        type: object
+                      maxItems: 32
+                      type: array
                     contested:
                       description: >-
                         Whether an earlier holder has yet to confirm that it let go, so that the
@@ -252,6 +283,22 @@ spec:
                       items:
                         type: string
                       type: array
+                    limits:
+                      description: >-
+                        Rate limits for one address. Each applies to each direction apart, and only to
+                        peers outside the cluster.
+                      properties:
+                        bitsPerSecond:
+                          description: Counted from the IP header on, such as 100M or 2.5G.
+                          nullable: true
+                          x-kubernetes-int-or-string: true
+                        newFlowsPerSecond:
+                          nullable: true
+                          x-kubernetes-int-or-string: true
+                        packetsPerSecond:
+                          nullable: true
+                          x-kubernetes-int-or-string: true
+                      type: object
                     prefixLength:
                       description: Of a routed prefix, whose first address is `address`.
                       format: int32

@@ -159,6 +159,13 @@ spec:
                   - namespace
                   type: object
                 type: array
+              suspendedPods:
+                default: 0
+                description: How many of the NATConfig's `suspendedPods` its kernel stops.
+                format: int64
+                maximum: 4294967295.0
+                minimum: 0.0
+                type: integer
               uplinks:
                 default: []
                 description: The interfaces that face the outside.

@@ -165,6 +165,7 @@ impl Planner<'_> {
                     reclaim_policy: class.object.spec.reclaim_policy,
                     claim_ref: Some(self.target.clone()),
                     source: Source::from_class(),
+                    overrides: None,
                 };
                 Step::new(Action::Create, &IPAddress::new(&self.address_name, spec))
             }

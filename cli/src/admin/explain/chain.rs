@@ -183,8 +183,7 @@ impl<'a> Chain<'a> {
         if let Some((record, why)) =
             self.facts.record.and_then(|it| Some((it, it.annotations().get(annotation::SUSPENDED)?)))
         {
-            let name = record.name_any();
-            let fix = format!("remove the annotation {} from IPAddress {name}", annotation::SUSPENDED);
+            let fix = format!("lift it with `kubectl mooring resume {}`", record.spec.address);
             let message = format!("an admin has suspended the address: {why:?}");
             return Err(Finding::broken("Claim", Reason::Suspended, &message).with_fix(fix));
         }

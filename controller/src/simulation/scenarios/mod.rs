@@ -1,5 +1,6 @@
 //! Stories with one controller and no faults. Between them they check every reason.
 
+mod abuse;
 mod association;
 mod attachments;
 mod cilium;
@@ -50,6 +51,7 @@ thread_local! {
 #[test]
 fn every_reason_is_checked_by_a_scenario_and_documented() {
     let all = [
+        abuse::ALL,
         association::ALL,
         attachments::ALL,
         cilium::ALL,
