@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     net::IpAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -20,6 +21,7 @@ use crate::{
         Linux,
         fastpath::{FlowTable, Object},
         flows::{self, Fetched, Flows, Losses},
+        meter::Meter,
         routing::{Announcement, Announcer},
     },
     desired::{Detector, Listed, NatMaps, Peers, Stage, Store, Watched},
@@ -51,8 +53,16 @@ impl Agent {
     pub(crate) async fn start(client: &Client, settings: Settings, detector: Detector) -> Result<Self> {
         let flows = Flows::default();
         let losses = flows::keep_fair(flows.clone(), settings.max_flows);
-        let admin =
-            Admin::open(&settings.listeners, &settings.node_name, client, flows.clone(), losses.clone())?;
+        let store = Store::open();
+        let meter = Arc::new(Meter::open(store.current.clone()));
+        let admin = Admin::open(
+            &settings.listeners,
+            &settings.node_name,
+            client,
+            flows.clone(),
+            losses.clone(),
+            meter.clone(),
+        )?;
         if settings.remove_startup_taint {
             let node = settings.node_name.clone();
             tokio::spawn(status::remove_startup_taint(client.clone(), node, admin.health.clone()));
@@ -60,7 +70,7 @@ impl Agent {
         let object = settings.ebpf_object.as_deref();
         let sysctls = settings.sysctls.clone();
         let (kernel, choice) =
-            Linux::open(settings.datapath, object, settings.max_flows, sysctls, flows.clone())?;
+            Linux::open(settings.datapath, object, settings.max_flows, sysctls, flows.clone(), meter)?;
         info!(datapath = %choice.datapath, reason = choice.reason, "starting");
         let mut standing_problems = Vec::new();
         if choice.datapath == Datapath::Ebpf {
@@ -88,7 +98,7 @@ impl Agent {
         let (has_fetched, fetched) = watch::channel(Fetched::new());
         tokio::spawn(flows::share(client.clone(), flows, wanted_peers, has_fetched));
         Ok(Self {
-            store: Store::open(),
+            store,
             reconciler,
             announcer: Announcer::open(settings.announce_every.map(Duration::from_secs))?,
             writer: Writer::start(client, detector),
@@ -134,6 +144,7 @@ impl Agent {
             return self.wait_for_config(watched).await;
         };
         self.admin.metrics.set_desired(desired.clone());
+        self.reconciler.dataplane.kernel.meter.set_desired(desired.clone());
         self.reconciler.over_share.clone_from(&self.losses.borrow().over_share);
         self.reconciler.traced = *self.traced.borrow_and_update();
         if self.reconciler.reconcile(&desired, |proxy, host| self.announcer.probe(proxy, host)).await? {
@@ -142,6 +153,9 @@ impl Agent {
         }
         let Reconciler { plan, errors, dataplane, .. } = &self.reconciler;
         self.admin.tracer.confirm(plan.traced, errors.last().filter(|_| !dataplane.works));
+        if self.reconciler.dataplane.works {
+            self.reconciler.dataplane.kernel.meter.set_applied(desired.clone());
+        }
         // A saved state may be stale, and announcing it could pull an address back from its new node.
         if watched.maps.is_some() {
             self.announcer.follow(&self.reconciler.host, &desired.contested());

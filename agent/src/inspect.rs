@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     io::Write,
-    net::IpAddr,
 };
 
 use anyhow::{Context, Result};
@@ -14,7 +13,6 @@ use mooring_api::{
     inspect::{Counters, Mapping, NodeMap, Paths},
     nat::Datapath,
 };
-use mooring_ebpf::Tag;
 
 use crate::{
     datapath::{
@@ -33,7 +31,7 @@ pub(crate) enum Format {
 }
 
 pub(crate) async fn print(format: Format) -> Result<()> {
-    let map = read().await?.map;
+    let map = read().await?;
     let text = match format {
         Format::Table => format!("Datapath: {}\n{}", map.datapath, table(&map).trim_fmt()),
         Format::Json => serde_json::to_string_pretty(&map)?,
@@ -41,13 +39,7 @@ pub(crate) async fn print(format: Format) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-pub(crate) struct Inspection {
-    pub(crate) map: NodeMap,
-    /// Whose counts each address shows.
-    pub(crate) tags: BTreeMap<IpAddr, Tag>,
-}
-
-pub(crate) async fn read() -> Result<Inspection> {
+pub(crate) async fn read() -> Result<NodeMap> {
     let netlink = Netlink::open()?;
     let host = netlink.read().await?;
     let tables = Tables::read(&Socket::open()?)?;
@@ -64,7 +56,6 @@ pub(crate) async fn read() -> Result<Inspection> {
     if let Some(routed) = &routed {
         bindings.extend(entries::bindings(&routed.read()?));
     }
-    let tags = bindings.values().map(|binding| (binding.address, binding.tag)).collect();
     let (mut addresses, mut ways_out) = (Vec::new(), BTreeMap::new());
     for binding in bindings.into_values() {
         let mut counters = Counters::default();
@@ -109,7 +100,7 @@ pub(crate) async fn read() -> Result<Inspection> {
             counters,
         });
     }
-    Ok(Inspection { map: NodeMap { datapath, addresses }, tags })
+    Ok(NodeMap { datapath, addresses })
 }
 
 fn table(map: &NodeMap) -> Table {

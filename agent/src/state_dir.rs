@@ -58,14 +58,18 @@ pub(crate) fn append(name: &str, value: &impl Serialize) -> io::Result<()> {
 pub(crate) fn save(name: &'static str, value: &impl Serialize) {
     if HAS_LOCK.load(Ordering::Relaxed) {
         // `flush` reports a failure.
-        _ = write(name, encode(value));
+        let bytes = encode(value);
+        _ = write(&mut UNWRITTEN.lock(), name, bytes);
     }
 }
 
 /// Tries again to write what could not be, and says why if that still fails.
 pub(crate) fn flush() -> Result<()> {
-    let files = mem::take(&mut *UNWRITTEN.lock());
-    let outcomes: Vec<_> = files.into_iter().map(|(name, bytes)| write(name, bytes)).collect();
+    // Held throughout, or a file that another thread saves meanwhile would get its old content back.
+    let mut unwritten = UNWRITTEN.lock();
+    let files = mem::take(&mut *unwritten);
+    let outcomes: Vec<_> =
+        files.into_iter().map(|(name, bytes)| write(&mut unwritten, name, bytes)).collect();
     outcomes.into_iter().collect::<io::Result<()>>().with_context(|| format!("cannot write to {DIRECTORY}"))
 }
 
@@ -76,8 +80,8 @@ pub(crate) fn clear() -> Result<()> {
 }
 
 /// Replaces the file in one step, so that a kill never leaves half of it.
-fn write(name: &'static str, bytes: Vec<u8>) -> io::Result<()> {
-    let (mut unwritten, file, draft) = (UNWRITTEN.lock(), path(name), path("draft"));
+fn write(unwritten: &mut BTreeMap<&str, Vec<u8>>, name: &'static str, bytes: Vec<u8>) -> io::Result<()> {
+    let (file, draft) = (path(name), path("draft"));
     unwritten.remove(name);
     fs::write(&draft, &bytes).and_then(|()| fs::rename(&draft, &file)).inspect_err(|_| {
         // The next agent would take the old content for the latest, and bring back withdrawn addresses.

@@ -1,13 +1,9 @@
-//! The agent's metrics. Traffic is counted by the kernel and read at each scrape, so it survives a restart.
+//! The agent's metrics. Traffic is counted by the kernel, and the meter reads it at each scrape.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
-use mooring_api::{
-    inspect::Paths,
-    nat::{NATNodeStatus, Workload},
-};
-use mooring_ebpf::Tag;
+use mooring_api::nat::NATNodeStatus;
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, IntCounter, IntGaugeVec, Registry, exponential_buckets, histogram_opts, opts,
@@ -20,11 +16,11 @@ use crate::{
     datapath::{
         fastpath::{FlowTable, Object},
         flows::Losses,
+        meter::{Account, Counts, Meter},
         netfilter::conntrack,
     },
     desired::Desired,
-    inspect::Inspection,
-    plan::{Binding, workload_tag},
+    plan::workload_tag,
 };
 
 #[derive(Clone)]
@@ -34,6 +30,7 @@ pub(crate) struct Metrics {
     pub(crate) errors: IntCounter,
     known: Arc<Mutex<Known>>,
     losses: Receiver<Losses>,
+    meter: Arc<Meter>,
 }
 
 /// What the kernel cannot tell.
@@ -44,7 +41,7 @@ struct Known {
 }
 
 impl Metrics {
-    pub(crate) fn new(node_name: &str, losses: Receiver<Losses>) -> Result<Self> {
+    pub(crate) fn new(node_name: &str, losses: Receiver<Losses>, meter: Arc<Meter>) -> Result<Self> {
         Ok(Self {
             node_name: node_name.into(),
             programming: Histogram::with_opts(histogram_opts!(
@@ -58,6 +55,7 @@ impl Metrics {
             )?,
             known: Arc::default(),
             losses,
+            meter,
         })
     }
 
@@ -69,12 +67,12 @@ impl Metrics {
         self.known.lock().desired = desired;
     }
 
-    pub(crate) fn gather(&self, kernel: &Inspection) -> Result<Registry> {
+    pub(crate) fn gather(&self) -> Result<Registry> {
         let Known { node, desired } = self.known.lock().clone();
         let registry = Registry::new_custom(None, Some([("node".into(), self.node_name.clone())].into()))?;
         registry.register(Box::new(self.programming.clone()))?;
         registry.register(Box::new(self.errors.clone()))?;
-        describe_traffic(&registry, kernel, &desired)?;
+        describe_traffic(&registry, &self.meter.scrape()?)?;
         if let Some(node) = node {
             describe_node(&registry, &node)?;
         }
@@ -84,42 +82,25 @@ impl Metrics {
     }
 }
 
-/// By address and mark, which is all of a tag that nftables holds.
-fn holders(desired: &Desired) -> BTreeMap<(IpAddr, u32), &Workload> {
-    let holders = desired.maps.values().map(|map| &map.spec).flat_map(|spec| {
-        spec.addresses.iter().filter_map(|entry| {
-            let binding = Binding::new(spec, entry, spec.backend(entry)?);
-            Some(((binding.address, binding.tag.mark()), &spec.workload))
-        })
-    });
-    holders.collect()
-}
-
-fn describe_traffic(registry: &Registry, kernel: &Inspection, desired: &Desired) -> Result<()> {
+fn describe_traffic(registry: &Registry, accounts: &[Account]) -> Result<()> {
     let counter = |name, help, labels: &[&str]| {
-        let labels = [&["address", "namespace", "workload"], labels].concat();
+        let labels = [&["address", "namespace", "workload", "since"], labels].concat();
         register_int_counter_vec_with_registry!(opts!(name, help), &labels, registry)
     };
     let way = ["direction", "scope"];
-    let bytes = counter("mooring_address_bytes_total", "Bytes translated, from the IP header on.", &way)?;
-    let packets = counter("mooring_address_packets_total", "Packets translated.", &way)?;
+    let bytes = counter("mooring_address_bytes_total", "Bytes forwarded, from the IP header on.", &way)?;
+    let packets = counter("mooring_address_packets_total", "Packets forwarded.", &way)?;
     let drops = counter("mooring_address_drops_total", "Packets dropped.", &["reason"])?;
-    let holders = holders(desired);
-    for mapping in &kernel.map.addresses {
-        // Counts whose holder is not known yet are left out, rather than billed to another.
-        let mark = kernel.tags.get(&mapping.address).copied().map(Tag::mark);
-        let Some(holder) = mark.and_then(|mark| holders.get(&(mapping.address, mark))) else { continue };
-        let (address, counters) = (mapping.address.to_string(), &mapping.counters);
-        for (direction, paths) in [("in", counters.inbound), ("out", counters.outbound)] {
-            let Paths { shortcut, stack, internal } = paths;
-            for (scope, traffic) in [("external", shortcut), ("external", stack), ("internal", internal)] {
-                let labels: [&str; 5] = [&address, &holder.namespace, &holder.name, direction, scope];
-                bytes.with_label_values(&labels).inc_by(traffic.bytes);
-                packets.with_label_values(&labels).inc_by(traffic.packets);
-            }
+    for Account { holder, since, total, .. } in accounts {
+        let (address, since) = (holder.address.to_string(), since.to_string());
+        let own: [&str; 4] = [&address, &holder.namespace, &holder.workload, &since];
+        for (way, traffic) in Counts::WAYS.iter().zip(total.traffic) {
+            let labels = [&own[..], way].concat();
+            bytes.with_label_values(&labels).inc_by(traffic.bytes);
+            packets.with_label_values(&labels).inc_by(traffic.packets);
         }
-        for (reason, &count) in &counters.drops {
-            drops.with_label_values(&[&address, &holder.namespace, &holder.name, reason]).inc_by(count);
+        for (reason, &count) in &total.drops {
+            drops.with_label_values(&[&own[..], &[reason]].concat()).inc_by(count);
         }
     }
     Ok(())

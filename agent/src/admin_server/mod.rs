@@ -16,7 +16,10 @@ use mooring_daemon::{AdminServer, Health, Page, Refusal, Reply};
 use tokio::{runtime::Handle, sync::watch::Receiver};
 
 use crate::{
-    datapath::flows::{Flows, Losses, MAX_LISTED},
+    datapath::{
+        flows::{Flows, Losses, MAX_LISTED},
+        meter::Meter,
+    },
     inspect,
     tracer::Tracer,
 };
@@ -56,8 +59,9 @@ impl Admin {
         client: &Client,
         flows: Flows,
         losses: Receiver<Losses>,
+        meter: Arc<Meter>,
     ) -> Result<Self> {
-        let (health, metrics) = (Health::default(), Metrics::new(node_name, losses)?);
+        let (health, metrics) = (Health::default(), Metrics::new(node_name, losses, meter)?);
         health.serve((Ipv4Addr::LOCALHOST, listeners.probe_port).into())?;
         let tracer = Arc::<Tracer>::default();
         let (shown, asked) = (metrics.clone(), tracer.clone());
@@ -78,10 +82,9 @@ fn answer(
     flows: &Flows,
     tracer: &Arc<Tracer>,
 ) -> Result<Reply, Refusal> {
-    let kernel = || Handle::current().block_on(inspect::read());
     Ok(match page {
-        Page::Map => Reply::json(&kernel()?.map)?,
-        Page::Metrics => Reply::metrics(&metrics.gather(&kernel()?)?)?,
+        Page::Map => Reply::json(&Handle::current().block_on(inspect::read())?)?,
+        Page::Metrics => Reply::metrics(&metrics.gather()?)?,
         Page::Trace => {
             let query =
                 serde_urlencoded::from_str(query).map_err(|error| Refusal::BadQuery(error.to_string()))?;

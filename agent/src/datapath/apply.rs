@@ -306,8 +306,9 @@ impl<K: Kernel> Dataplane<K> {
         let replaced =
             unmatched(&self.in_netfilter, &plan.bindings, |old, new| old.tag.mark() == new.tag.mark());
         let mut stale_counts: BTreeSet<_> = replaced.map(|(&address, _)| address).collect();
+        stale_counts.extend(changes.remove.iter().filter_map(Element::balanced_holder).map(|it| it.0));
         let counted = mem::take(&mut self.actual.tables.counts).into_keys();
-        stale_counts.extend(counted.filter(|address| !plan.bindings.contains_key(address)));
+        stale_counts.extend(counted.filter(|&address| !plan.serves(address)));
         if changes.is_empty() && stale_counts.is_empty() {
             return Ok(());
         }

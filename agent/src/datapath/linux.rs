@@ -19,8 +19,9 @@ use tracing::warn;
 use super::{
     choice::{self, Choice, Preference},
     fastpath::{self, BurstCounter, BurstMaps, Guests, Hook, Loaded, Object, PinnedMaps, Programs},
-    flows::{Flows, MAX_LISTED},
+    flows::{Flows, MAX_LISTED, balanced::LastHolders},
     kernel::{Kernel, Reading, Write},
+    meter::Meter,
     netfilter::{self, Monitor, Socket, Survey, Tables, survey},
     routing::{Phase, Router},
 };
@@ -36,6 +37,8 @@ pub(crate) struct Linux {
     pub(crate) monitor: Arc<Monitor>,
     has_bridge_rules: OnceCell<bool>,
     flows: Flows,
+    last_holders: LastHolders,
+    pub(crate) meter: Arc<Meter>,
     ebpf: Ebpf,
     /// Loaded for the node's first routed address.
     routed: Option<(Programs, Guests)>,
@@ -90,6 +93,7 @@ impl Linux {
         max_flows: u32,
         sysctls: Sysctls,
         flows: Flows,
+        meter: Arc<Meter>,
     ) -> Result<(Self, Choice)> {
         let nftables = Socket::open()?;
         let earlier = Choice::earlier(&Tables::read(&nftables)?);
@@ -106,9 +110,13 @@ impl Linux {
             }
         }
         let ebpf = programs.map(Box::new).map(Ebpf::FastPath).map_or_else(Ebpf::beside_nftables, Ok)?;
+        let switches = earlier.is_some_and(|earlier| earlier.datapath != choice.datapath);
+        if switches {
+            meter.read_all(&nftables);
+        }
         // Only now, so that programs which fail to load leave the old datapath working.
         ebpf.remove_others()?;
-        if earlier.is_some_and(|earlier| earlier.datapath != choice.datapath) {
+        if switches {
             netfilter::remove_with_flows()?;
         }
         choice.save();
@@ -120,6 +128,8 @@ impl Linux {
             monitor,
             has_bridge_rules: OnceCell::new(),
             flows,
+            last_holders: LastHolders::default(),
+            meter,
             ebpf,
             routed: None,
             source: (ebpf_object.map(Path::to_owned), max_flows),
@@ -128,6 +138,7 @@ impl Linux {
         if Object::Routed.is_pinned() {
             linux.load_routed()?;
         }
+        linux.meter.resync(&linux.nftables)?;
         Ok((linux, choice))
     }
 
@@ -216,29 +227,49 @@ impl Kernel for Linux {
     }
 
     fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
+        let (meter, socket) = (&self.meter, &self.nftables);
         match (write, &mut self.ebpf) {
-            (Write::Rules(ruleset), _) => netfilter::install(&self.nftables, ruleset),
-            (Write::RemoveTables, _) => netfilter::remove(&self.nftables),
+            (Write::Rules(ruleset), _) => {
+                if meter.has_counters() && !netfilter::has_tables(socket)? {
+                    meter.resync(socket)?;
+                }
+                netfilter::install(socket, ruleset)
+            }
+            (Write::RemoveTables, _) => {
+                meter.read_all(socket);
+                netfilter::remove(socket)
+            }
             (Write::Elements(changes, stale_counts), _) => {
-                let apply = || netfilter::apply(&self.nftables, changes, &plan.ranges, stale_counts);
+                self.last_holders.end_earlier_flows(changes, &plan.ranges)?;
+                let commit = || netfilter::apply(socket, changes, &plan.ranges, stale_counts);
+                let apply = || meter.around_elements(socket, changes, stale_counts, commit);
                 self.monitor.around(changes.add.len() + changes.remove.len(), apply)
             }
             (Write::RemoveCozyProxy, _) => survey::remove_cozy_proxy(&self.nftables),
             (Write::Attach(hook, host), _) => self.owner_of(hook)?.attach(hook, host),
             (Write::Detach(hook), _) => self.owner_of(hook)?.detach(hook),
             (Write::Entries(Object::Routed, changes), _) => {
-                self.routed.iter_mut().try_for_each(|(programs, _)| programs.maps.apply(changes))
+                let apply =
+                    || self.routed.iter_mut().try_for_each(|(programs, _)| programs.maps.apply(changes));
+                meter.around_entries(socket, changes, apply)
             }
-            (Write::Entries(_, changes), Ebpf::FastPath(programs)) => programs.maps.apply(changes),
-            (Write::Entries(_, changes), Ebpf::Bursts(counter)) => counter.maps.apply(changes),
+            (Write::Entries(_, changes), Ebpf::FastPath(programs)) => {
+                meter.around_entries(socket, changes, || programs.maps.apply(changes))
+            }
+            (Write::Entries(_, changes), Ebpf::Bursts(counter)) => {
+                meter.around_entries(socket, changes, || counter.maps.apply(changes))
+            }
             (Write::Entries(..), Ebpf::None) => Ok(()),
             (Write::RemoveFastPath(held), _) => {
                 let next = Ebpf::beside_nftables()?;
                 self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges);
                 self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED)?;
                 self.flows.serve(Datapath::Nftables, held.clone(), &plan.ranges);
+                meter.read_all(socket);
                 next.remove_others()?;
                 self.ebpf = next;
+                // The fast path is gone whatever comes of this.
+                _ = meter.resync(socket).inspect_err(|error| warn!("cannot read the counters: {error:#}"));
                 Ok(())
             }
             (Write::EndFlows(addresses), _) => {

@@ -16,6 +16,7 @@ pub(crate) mod flows;
 mod frames;
 mod kernel;
 mod linux;
+pub(crate) mod meter;
 pub(crate) mod netfilter;
 mod netlink;
 pub(crate) mod routing;

@@ -52,12 +52,12 @@ pub(crate) struct Routed {
 
 impl Binding {
     pub(crate) fn new(map: &NATMapSpec, entry: &Entry, backend: IpAddr) -> Self {
-        let workload @ Workload { namespace, uid, .. } = &map.workload;
+        let workload = &map.workload;
         Self {
             address: entry.address,
             backend,
             routed: None,
-            tag: tag(format!("{}/{}/{namespace}/{uid}", entry.address, entry.service.uid)),
+            tag: holder_tag(workload, entry),
             workload: workload_tag(workload),
             filter: entry.filter.normalised(Family::of(entry.address)),
             egress: entry.egress,
@@ -107,6 +107,10 @@ impl Binding {
 
 pub(crate) fn select(bindings: &Bindings, is_wanted: impl Fn(&Binding) -> bool) -> Bindings {
     bindings.values().filter(|it| is_wanted(it)).map(|it| (it.address, it.clone())).collect()
+}
+
+pub(crate) fn holder_tag(Workload { namespace, uid, .. }: &Workload, entry: &Entry) -> Tag {
+    tag(format!("{}/{}/{namespace}/{uid}", entry.address, entry.service.uid))
 }
 
 pub(crate) fn workload_tag(Workload { namespace, uid, .. }: &Workload) -> Tag {

@@ -24,7 +24,7 @@ use std::{
 };
 
 use ahash::{AHashMap, AHashSet};
-pub(crate) use binding::{Binding, Bindings, Routed, select, tag, workload_tag};
+pub(crate) use binding::{Binding, Bindings, Routed, holder_tag, select, tag, workload_tag};
 pub(crate) use candidate::Cache;
 use candidate::{Candidate, Translation};
 pub(crate) use dad::Dad;
@@ -69,8 +69,8 @@ pub(crate) struct Inputs<'a> {
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Plan {
     pub(crate) bindings: Arc<Bindings>,
-    /// Load-balanced addresses: the node attracts their traffic, and others forward it.
-    pub(crate) attracted: BTreeSet<IpAddr>,
+    /// Load-balanced addresses, with their holders' tags: the node attracts their traffic, and others forward it.
+    pub(crate) attracted: BTreeMap<IpAddr, Tag>,
     pub(crate) backends: BTreeMap<IpAddr, Access>,
     /// The pods that hold routed addresses, by their veths.
     pub(crate) guests: BTreeMap<Index, Guest>,
@@ -209,11 +209,11 @@ impl Plan {
     }
 
     pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.bindings.keys().chain(&self.attracted).copied()
+        self.bindings.keys().chain(self.attracted.keys()).copied()
     }
 
     pub(crate) fn serves(&self, address: IpAddr) -> bool {
-        self.bindings.contains_key(&address) || self.attracted.contains(&address)
+        self.bindings.contains_key(&address) || self.attracted.contains_key(&address)
     }
 
     /// Whether packets of a served address pass this interface.
@@ -274,7 +274,7 @@ impl Plan {
             }
         } else {
             taken.addresses.insert(address);
-            self.attracted.insert(address);
+            self.attracted.insert(address, holder_tag(&map.spec.workload, entry));
         }
         taken.routing.routes.extend(&candidate.routing.routes);
         taken.routing.proxies.extend(&candidate.routing.proxies);

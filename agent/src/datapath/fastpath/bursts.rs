@@ -33,6 +33,10 @@ pub(crate) struct BurstMaps {
 }
 
 impl BurstMaps {
+    pub(crate) fn are_pinned() -> bool {
+        Object::Bursts.tables().iter().all(|&table| Object::Bursts.map_pin(table).exists())
+    }
+
     pub(crate) fn open() -> Result<Self> {
         Ok(Self {
             segments: Object::Bursts.open(Table::Segments)?,

@@ -185,6 +185,11 @@ impl PinnedMaps {
         Ok(())
     }
 
+    /// The tags that have counters.
+    pub(crate) fn counted(&self) -> Result<Vec<Tag>> {
+        Ok(self.counters.keys().try_collect()?)
+    }
+
     pub(crate) fn add_counts(&self, tag: Tag, total: &mut inspect::Counters) {
         // Only a routed address has these.
         for cpu in self.counters.get(&tag.internal(), 0).iter().flat_map(|values| values.iter()) {

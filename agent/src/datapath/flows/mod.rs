@@ -1,5 +1,6 @@
 //! The flows through this node's addresses, whichever of eBPF and conntrack holds them.
 
+pub(super) mod balanced;
 mod clients;
 mod fairness;
 mod filters;

@@ -33,6 +33,7 @@ pub(super) enum Set {
     Gateways,
     Public,
     Attracted,
+    Balanced,
     Migrating,
     Suspended,
     Backends,
@@ -119,6 +120,28 @@ impl Element {
         Self::single(Set::Suspended, address)
     }
 
+    pub(in crate::datapath) fn attraction(address: IpAddr) -> Self {
+        Self::single(Set::Attracted, address)
+    }
+
+    /// Says whose traffic a load-balanced address's counters count.
+    pub(in crate::datapath) fn balanced(address: IpAddr, mark: u32) -> Self {
+        Self { key: vec![address.into(), Field::Number(mark)], ..Self::single(Set::Balanced, address) }
+    }
+
+    /// The public address and the mark of its holder, if this element pairs them.
+    pub(in crate::datapath) fn holder(&self) -> Option<(IpAddr, u32)> {
+        match (self.set, &self.key[..], &self.value) {
+            (Set::Holders, [_, Field::Number(mark)], Some(Field::Net(public)))
+            | (Set::Balanced, [Field::Net(public), Field::Number(mark)], _) => Some((public.addr(), *mark)),
+            _ => None,
+        }
+    }
+
+    pub(in crate::datapath) fn balanced_holder(&self) -> Option<(IpAddr, u32)> {
+        self.holder().filter(|_| self.set == Set::Balanced)
+    }
+
     /// The public address whose DNAT or SNAT starts when this element is added.
     pub(in crate::datapath) fn starts_translation(&self) -> Option<IpAddr> {
         match (self.set, self.key.first(), &self.value) {
@@ -149,7 +172,8 @@ pub(in crate::datapath) fn shared(plan: &Plan) -> Vec<Element> {
         rate: None,
     };
     of_ranges(&plan.ranges)
-        .chain(plan.attracted.iter().map(|&address| Element::single(Set::Attracted, address)))
+        .chain(plan.attracted.keys().copied().map(Element::attraction))
+        .chain(plan.attracted.iter().map(|(&address, holder)| Element::balanced(address, holder.mark())))
         .chain(plan.gateways.iter().map(|&address| Element::single(Set::Gateways, address)))
         .chain(plan.over_share.iter().map(|&address| Element::single(Set::OverShare, address)))
         .chain(plan.traced.map(|address| Element::single(Set::Traced, address)))

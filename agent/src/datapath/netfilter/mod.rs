@@ -2,6 +2,7 @@
 
 mod chains;
 pub(crate) mod conntrack;
+pub(super) mod counts;
 pub(super) mod elements;
 mod filters;
 mod legacy;
@@ -66,7 +67,7 @@ const COUNTER_SETS: [&str; 13] = [
 #[derive(Clone, Default)]
 pub(crate) struct Tables {
     pub(super) elements: BTreeSet<Element>,
-    pub(super) counts: BTreeMap<IpAddr, Vec<(&'static str, Traffic)>>,
+    pub(super) counts: BTreeMap<IpAddr, BTreeMap<&'static str, Traffic>>,
     /// Of the tables, chains and rules, as listed. Any change to them shows here.
     pub(crate) rules_digest: u64,
     /// Whether the table of each family exists.
@@ -89,16 +90,22 @@ impl Tables {
                 tables.is_garbled |= elements.is_none();
                 tables.elements.extend(elements.into_iter().flatten());
             }
-            for set in COUNTER_SETS {
-                for element in socket.elements(table_family(family), TABLE, set)? {
-                    if let Some((address, traffic)) = wire::address(&element.key).zip(element.count) {
-                        tables.counts.entry(address).or_default().push((set, traffic));
-                    }
-                }
-            }
+            tables.read_counts(socket, family)?;
         }
         outline.extend(socket.outline(NetfilterProtoFamily::Bridge, TABLE)?);
         Ok(Self { rules_digest: tag(outline).0, ..tables })
+    }
+
+    /// A listing may repeat an element while packets add others.
+    fn read_counts(&mut self, socket: &Socket, family: Family) -> Result<()> {
+        for set in COUNTER_SETS {
+            for element in socket.elements(table_family(family), TABLE, set)? {
+                if let Some((address, traffic)) = wire::address(&element.key).zip(element.count) {
+                    self.counts.entry(address).or_default().insert(set, traffic);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn bindings(&self) -> Bindings {
@@ -106,7 +113,7 @@ impl Tables {
     }
 
     pub(crate) fn add_counts(&self, address: IpAddr, counters: &mut Counters) {
-        for &(set, traffic) in self.counts.get(&address).into_iter().flatten() {
+        for (&set, &traffic) in self.counts.get(&address).into_iter().flatten() {
             match set {
                 "in_stack" => counters.inbound.stack += traffic,
                 "in_internal" => counters.inbound.internal += traffic,
@@ -168,6 +175,11 @@ pub(super) fn remove(socket: &Socket) -> Result<()> {
         transaction.remove_table(NetfilterProtoFamily::Bridge, TABLE);
     }
     socket.commit(transaction).context("cannot remove the nftables tables")
+}
+
+pub(super) fn has_tables(socket: &Socket) -> Result<bool> {
+    let outlines = Family::ALL.into_iter().map(|family| socket.outline(table_family(family), TABLE));
+    outlines.process_results(|mut outlines| outlines.all(|outline| !outline.is_empty()))
 }
 
 pub(super) fn has_bridge_family(socket: &Socket) -> bool {

@@ -1,9 +1,12 @@
 //! Set elements in the kernel's form, which is also how `nft` writes them.
 //! The numbers are those of `nf_tables.h`.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use itertools::Itertools;
 use mooring_api::{Family, inspect::Traffic, range::Range};
 use netlink_packet_netfilter::{
@@ -18,7 +21,7 @@ use rtnetlink::packet_core::DefaultNla;
 use super::{
     TABLE,
     elements::{Element, Field, Set},
-    netlink::{Attributes, Socket, Transaction},
+    netlink::{self, Attributes, Socket, Transaction},
     rate::{EXPRESSION, EXPRESSION_DATA, Rate},
     table_family,
 };
@@ -84,7 +87,7 @@ impl Set {
             Self::TcpRanges | Self::UdpRanges | Self::SctpRanges => (&[Address, Port], None),
             Self::Zones => (&[Address], Some(Zone)),
             Self::Marks => (&[Address], Some(Word)),
-            Self::Marked | Self::Entrances | Self::BridgePorts => (&[Address, Word], None),
+            Self::Marked | Self::Balanced | Self::Entrances | Self::BridgePorts => (&[Address, Word], None),
             Self::ClusterCidrs
             | Self::HairpinCidrs
             | Self::RoutedCidrs
@@ -303,6 +306,18 @@ impl Socket {
     pub(super) fn elements(&self, family: NetfilterProtoFamily, table: &str, set: &str) -> Result<Vec<Raw>> {
         let lists = self.dump(family, NfTablesMessage::GetSetElement(naming(table, set)))?;
         Ok(lists.iter().flat_map(|list| list.attributes().list(ELEMENTS)).filter_map(Raw::read).collect())
+    }
+
+    /// What one of our sets has counted for an address, if a packet has added it.
+    pub(super) fn count(&self, set: &str, address: IpAddr) -> Result<Option<Traffic>> {
+        let (mut message, key) = (naming(TABLE, set), Raw { key: octets(address), ..Raw::default() });
+        message.attributes.push(SetElementList::Elements(vec![key.write()]));
+        let family = table_family(Family::of(address));
+        match self.get(&netlink::encode(family, NfTablesMessage::GetSetElement(message), 0)) {
+            Ok(list) => Ok(list.attributes().list(ELEMENTS).find_map(|element| Raw::read(element)?.count)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).context("cannot read an nftables counter"),
+        }
     }
 }
 
