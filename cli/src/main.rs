@@ -25,7 +25,7 @@ use crate::{
 
 const AFTER_HELP: &str = "\
 ADDRESS is an IP address or prefix, or the name of its claim, attachment, Service or Gateway.
-top, preflight, adopt and restore cover every namespace unless --namespace names one.
+top, usage, preflight, adopt and restore cover every namespace unless --namespace names one.
 
 Exit status: 0 done or healthy, 1 failed, 2 wrong usage, 3 written but not ready in time,
 4 a check found a fault.";
@@ -111,6 +111,11 @@ enum Command {
     /// (admin) Show the busiest addresses
     #[command(after_help = "Examples:\n  kubectl mooring top --interval 10s")]
     Top(admin::Top),
+    /// (admin) Show the bytes of each tenant and address in a period, from Prometheus
+    #[command(
+        after_help = "Examples:\n  kubectl mooring usage --since 30d --prometheus monitoring/prometheus:9090\n  kubectl mooring usage --since 2026-01-01 --until 2026-02-01 --by tenant -o csv --prometheus http://localhost:9090"
+    )]
+    Usage(admin::Usage),
     /// Show how much of each class is in use; for a tenant, its allowance and its resting addresses
     Classes,
     /// (admin) Check the cluster before the install, and say what taking over from cozy-proxy would change
@@ -152,6 +157,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         command,
         Command::List(_)
             | Command::Top(_)
+            | Command::Usage(_)
             | Command::Preflight(_)
             | Command::Adopt(_)
             | Command::Backup
@@ -162,6 +168,9 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
     if all_namespaces && !spans_namespaces {
         let message = "this command works on one address or node; leave out --all-namespaces";
         Arguments::command().error(ErrorKind::ArgumentConflict, message).exit();
+    }
+    if output.is_csv() && !matches!(command, Command::Usage(_)) {
+        Arguments::command().error(ErrorKind::ArgumentConflict, "only usage prints CSV; use -o json").exit();
     }
     let cluster = &connection.open().await?;
     let for_admins = match command {
@@ -181,6 +190,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Flows(command) => command.run(cluster, output).await,
         Command::Trace(command) => command.run(cluster, output).await,
         Command::Top(command) => command.run(cluster, output).await,
+        Command::Usage(command) => command.run(cluster, output).await,
         Command::Classes => match admin::classes(cluster, output).await {
             Err(error) if cluster::is_forbidden(&error) => return tenant::classes(cluster, output).await,
             outcome => outcome,

@@ -18,11 +18,12 @@ enum Format {
     Wide,
     Json,
     Yaml,
+    Csv,
 }
 
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct Output {
-    /// Print more columns, or data for programs
+    /// Print more columns, or data for programs; csv is only for usage
     #[arg(short = 'o', long = "output", global = true, ignore_case = true)]
     format: Option<Format>,
 }
@@ -40,12 +41,16 @@ impl Output {
         self.format == Some(Format::Yaml)
     }
 
+    pub(crate) fn is_csv(self) -> bool {
+        self.format == Some(Format::Csv)
+    }
+
     /// Prints `data` if JSON or YAML was asked for, and otherwise lets `for_people` print.
     pub(crate) fn show(self, data: &impl Serialize, for_people: impl FnOnce() -> Result<()>) -> Result<()> {
         match self.format {
             Some(Format::Json) => write(&json(data)?),
             Some(Format::Yaml) => write(&yaml(data)?),
-            Some(Format::Wide) | None => for_people(),
+            Some(Format::Wide | Format::Csv) | None => for_people(),
         }
     }
 }
@@ -132,6 +137,19 @@ pub(crate) fn table_from<Row>(first_line: usize, rows: &[Row], columns: &[Column
     write(&table.trim_fmt().lines().skip(first_line).join("\n"))
 }
 
+pub(crate) fn csv<Row>(rows: &[Row], columns: &[Column<Row>]) -> Result<()> {
+    let shown = || columns.iter().filter(|(_, is_shown, _)| *is_shown);
+    write(&shown().map(|(heading, ..)| heading).join(","))?;
+    rows.iter().try_for_each(|row| write(&shown().map(|(.., fill)| csv_cell(&fill(row))).join(",")))
+}
+
+/// An apostrophe keeps a spreadsheet from running the cell as a formula.
+fn csv_cell(text: &str) -> String {
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    let cell = format!("{guard}{}", printable(text));
+    if cell.contains([',', ';', '"']) { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -144,6 +162,20 @@ mod tests {
             [("90s", "1m30s"), (" 2D\r\n", "2d"), ("119h59m", "4d23h"), ("1w", "7d"), ("0", "0s")]
         {
             assert_eq!(duration(crate::change::duration(written).unwrap().as_secs() as i64), shown);
+        }
+    }
+
+    #[test]
+    fn a_csv_cell_stays_one_cell_of_text() {
+        for (text, cell) in [
+            ("web-1", "web-1"),
+            ("=1+1", "'=1+1"),
+            (" @SUM(A1)", "' @SUM(A1)"),
+            ("-2,\"x\"", "\"'-2,\"\"x\"\"\""),
+            ("a;=1", "\"a;=1\""),
+            ("a\r\n+1", "a\\u000d\\u000a+1"),
+        ] {
+            assert_eq!(csv_cell(text), cell);
         }
     }
 

@@ -1,6 +1,7 @@
 //! The chart, the image, the metrics and the port. These tests need the files of `cargo xtask release`.
 
 mod admin_server;
+mod billing;
 mod chart;
 mod links;
 mod monitoring;

@@ -3,13 +3,25 @@
 use std::{fs, path::PathBuf, process::Stdio};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Host, Lab, Process, eventually, manual, network::addresses::LAN, paths};
+use jiff::Timestamp;
+use lab::{
+    Host, Lab, Process,
+    cluster::objects::{Edit, named, object},
+    eventually,
+    fakes::kubelet,
+    manual,
+    network::addresses::LAN,
+    paths,
+};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-/// On the loopback interface of `admin`.
-const ADDRESS: &str = "127.0.0.1:9090";
+const PORT: u16 = 9090;
 
 pub(crate) fn program(name: &str) -> PathBuf {
     paths::prometheus().join("usr/bin").join(name)
@@ -29,6 +41,8 @@ impl Sample {
 
 pub(crate) struct Prometheus {
     _process: Process,
+    pid: Pid,
+    agents: usize,
     host: Host,
     _folder: TempDir,
 }
@@ -52,12 +66,41 @@ impl Prometheus {
 
         let mut command = host.command(program("prometheus"));
         command.arg("--config.file").arg(file("config")).arg("--storage.tsdb.path").arg(file("data"));
-        command.args(["--web.listen-address", ADDRESS, "--log.level=error"]).stdout(Stdio::null());
-        Ok(Self { _process: host.spawn(&mut command)?.into(), host, _folder: folder })
+        command.args([&format!("--web.listen-address=:{PORT}"), "--log.level=error"]).stdout(Stdio::null());
+        let child = host.spawn(&mut command)?;
+        let pid = Pid::from_raw(child.id().try_into()?);
+        Ok(Self { _process: child.into(), pid, agents: lab.nodes().len(), host, _folder: folder })
+    }
+
+    /// Makes it the Service `monitoring/prometheus`. The API server's proxy leads only to a Pod's address.
+    pub(crate) async fn publish(lab: &Lab) -> Result<()> {
+        let (id, admin, ports) = ("monitoring/prometheus", LAN.host(5), json!([{"port": PORT}]));
+        let spec = json!({"hostNetwork": true, "containers": [{"name": "main", "image": "none"}]});
+        let pod = object("v1", "Pod", id, spec);
+        let pod = eventually("the namespace takes pods", async || lab.admin.apply(&pod).await).await?;
+        lab.admin.set_status(&pod, kubelet::running(admin)).await?;
+        lab.admin.apply(object("v1", "Service", id, json!({"ports": ports}))).await?;
+        let target = json!({"kind": "Pod", "namespace": "monitoring", "name": "prometheus"});
+        let subsets = json!([{"addresses": [{"ip": admin.v4, "targetRef": target}], "ports": ports}]);
+        lab.admin.apply(named("v1", "Endpoints", id).with("subsets", subsets)).await.map(drop)
+    }
+
+    pub(crate) fn pause(&self) -> Result<()> {
+        Ok(kill(self.pid, Signal::SIGSTOP)?)
+    }
+
+    pub(crate) fn resume(&self) -> Result<()> {
+        Ok(kill(self.pid, Signal::SIGCONT)?)
+    }
+
+    /// Waits until it has a sample of each agent from after this call.
+    pub(crate) async fn scrapes_every_agent(&self) -> Result<()> {
+        let now = Timestamp::now().as_duration().as_secs_f64();
+        self.shows(&format!("count(timestamp(mooring_agent_info) > {now})"), self.agents as f64).await
     }
 
     pub(crate) fn query(&self, query: &str) -> Result<Vec<Sample>> {
-        let (url, query) = (format!("http://{ADDRESS}/api/v1/query"), format!("query={query}"));
+        let (url, query) = (format!("http://127.0.0.1:{PORT}/api/v1/query"), format!("query={query}"));
         let answer = self.host.exec(&["curl", "-sS", "--data-urlencode", &query, &url])?;
         let samples = serde_json::from_str::<Value>(&answer)?["data"]["result"].take();
         serde_json::from_value(samples).context(answer)

@@ -21,6 +21,7 @@ mod suspension;
 mod top;
 mod trace;
 mod traffic;
+mod usage;
 
 pub(crate) use adopt::Adopt;
 pub(crate) use assign::{Assign, Transfer};
@@ -39,6 +40,7 @@ pub(crate) use resume::Resume;
 pub(crate) use suspension::Suspend;
 pub(crate) use top::Top;
 pub(crate) use trace::Trace;
+pub(crate) use usage::Usage;
 
 /// `NAMESPACE/NAME`.
 fn path(object: &impl Resource) -> String {

@@ -40,6 +40,15 @@ impl Lab {
         self.put_behind_bridge(self.vm(id, node).await?)
     }
 
+    /// Cuts offloaded bursts into segments on a guest's last link. Behind a bridge, that outlasts a migration.
+    pub fn segment_bursts_to(&self, guest: &Guest) -> Result<()> {
+        match &guest.bridged {
+            Some(bridged) => bridged.cable.sh("ethtool -K guest tx off"),
+            None => self.node(&guest.node)?.exec(&["ethtool", "-K", &guest.port.name, "tx", "off"]),
+        }
+        .map(drop)
+    }
+
     /// Makes a new pod the launcher of a guest, which takes over its MAC address, its IPs and its routes.
     pub fn put_behind_bridge(&self, pod: Guest) -> Result<Guest> {
         let launcher = pod.host.clone();

@@ -30,6 +30,11 @@ impl Host {
         self.add_sink("inet", "input priority 1000", matching, "drop")
     }
 
+    /// Like [`Self::tally`], on whichever interface the host's own packets arrive.
+    pub fn tally_at_input(&self, matching: &str) -> Result<Sink> {
+        self.add_sink("inet", "input priority 1000", matching, "continue")
+    }
+
     fn add_sink(&self, family: &str, hook: &str, matching: &str, verdict: &str) -> Result<Sink> {
         let table = format!("{family} sink{}", rand::random::<u32>());
         self.nft(&format!(
