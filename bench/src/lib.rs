@@ -36,6 +36,9 @@ type Benchmark = fn(usize) -> LocalBoxFuture<'static, Result<Vec<Outcome>>>;
 /// The one benchmark for which QEMU and a kernel of the series [`KERNEL`] must be installed.
 pub const NEEDS_QEMU: &str = "migration-qemu";
 
+/// The one benchmark for which Chromium and its driver must be installed.
+pub const NEEDS_BROWSER: &str = "ui-10000";
+
 /// Name, rounds by default, and code.
 const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("packet-whole-ip", 41, |rounds| Box::pin(packets::whole_ip(rounds))),
@@ -56,6 +59,7 @@ const BENCHMARKS: &[(&str, usize, Benchmark)] = &[
     ("attach-beside-backlog", 3, |rounds| Box::pin(backlog::run(rounds))),
     ("attach-3000", 1, |rounds| Box::pin(many_attachments::run(rounds))),
     ("scale", 7, |rounds| Box::pin(scale::run(rounds))),
+    (NEEDS_BROWSER, 5, |rounds| Box::pin(scale::ui::run(rounds))),
     ("failover", 41, |rounds| Box::pin(failover::run(rounds))),
     ("migration-gap", 41, |rounds| Box::pin(migration::gap(rounds))),
     (NEEDS_QEMU, 20, |rounds| Box::pin(qemu::migrations(rounds))),

@@ -67,7 +67,8 @@ impl Connection {
         // An agent that is down shows as a 503, which is an answer and not worth minutes of retries.
         config.default_retry = false;
         let chosen_namespace = self.namespace.filter(|_| !self.all_namespaces);
-        Ok(Cluster { client: config.try_into()?, chosen_namespace })
+        let server = config.cluster_url.host().unwrap_or_default().into();
+        Ok(Cluster { client: config.try_into()?, server, chosen_namespace })
     }
 }
 
@@ -90,8 +91,11 @@ pub(crate) fn name(text: &str) -> Result<String, String> {
 pub(crate) trait Kind: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Kind for K {}
 
+#[derive(Clone)]
 pub(crate) struct Cluster {
     pub(crate) client: Client,
+    /// The API server's host.
+    pub(crate) server: String,
     /// What `--namespace` says.
     pub(crate) chosen_namespace: Option<String>,
 }
@@ -112,6 +116,11 @@ impl Cluster {
 
     pub(crate) async fn list_where<K: Kind>(&self, selection: ListParams) -> Result<Vec<K>> {
         pages(Api::all(self.client.clone()), selection).await
+    }
+
+    /// Those whose `field`, such as `spec.nodeName`, has this value.
+    pub(crate) async fn list_by<K: Kind>(&self, field: &str, value: &str) -> Result<Vec<K>> {
+        self.list_where(ListParams::default().fields(&format!("{field}={value}"))).await
     }
 
     /// Every object of a kind as it is stored, even one that our types cannot read.

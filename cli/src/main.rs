@@ -95,6 +95,9 @@ enum Command {
         after_help = "Examples:\n  kubectl mooring explain 203.0.113.7\n  kubectl mooring explain www --from 192.0.2.9 --port 2222"
     )]
     Explain(admin::Explain),
+    /// Serve a read-only web page of the addresses, and for an admin of the nodes, to this machine
+    #[command(after_help = "Examples:\n  kubectl mooring ui\n  kubectl mooring ui --port 0")]
+    Ui(admin::Ui),
     /// (admin) Check the controller, the neighbours, the classes, every node and every address
     Doctor,
     /// (admin) Show what a node's kernel holds, with counters and any drift
@@ -162,6 +165,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
             | Command::Adopt(_)
             | Command::Backup
             | Command::Restore(_)
+            | Command::Ui(_)
             | Command::Doctor
             | Command::Classes
     );
@@ -185,6 +189,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Detach(command) => return command.run(cluster, output).await,
         Command::Release(command) => return command.run(cluster, output).await,
         Command::Explain(command) => command.run(cluster, output).await,
+        Command::Ui(command) => return command.run(cluster, output).await,
         Command::Doctor => admin::doctor(cluster, output).await,
         Command::Node(command) => command.run(cluster, output).await,
         Command::Flows(command) => command.run(cluster, output).await,

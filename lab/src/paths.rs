@@ -7,6 +7,7 @@ use std::{
 };
 
 pub const KUBERNETES_VERSION: &str = "1.34.3";
+pub const NODEJS_VERSION: &str = "22.22.3";
 
 pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the lab is a folder of the checkout")
@@ -14,6 +15,11 @@ pub fn checkout() -> &'static Path {
 
 pub fn chart() -> PathBuf {
     checkout().join("charts/mooring")
+}
+
+/// The plugin's web page, with its checks and its tests.
+pub fn web() -> PathBuf {
+    checkout().join("cli/web")
 }
 
 pub fn target() -> PathBuf {
@@ -45,6 +51,10 @@ pub fn cache() -> PathBuf {
 
 pub fn kubernetes() -> PathBuf {
     cache().join(format!("kubernetes-{KUBERNETES_VERSION}"))
+}
+
+pub fn nodejs() -> PathBuf {
+    cache().join(format!("nodejs-{NODEJS_VERSION}"))
 }
 
 /// The root of Debian's Prometheus packages, unpacked.

@@ -11,7 +11,7 @@ use lab::{
 use mooring_api::Family::IPv4;
 use serde_json::{Value, json};
 
-use crate::{assign, history, plugin::Plugin};
+use crate::{assign, history, plugin::Plugin, ui};
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -40,6 +40,7 @@ async fn an_admin_sees_what_the_nodes_do() -> Result<()> {
         let _server = vm.end(IPv4).serve(&[80])?;
         let scene = Scene { lab, admin, vm };
         scene.node_flows_and_top_show_real_traffic().await.context("node, flows and top")?;
+        ui::answers_only_its_own_user(lab).await.context("ui's guards")?;
         scene.classes_count_every_state().await.context("classes")?;
         scene.adopt_keeps_the_service_and_its_connections().await.context("adopt")?;
         history::it_answers_for_a_deleted_address_after_a_restart(lab, &scene.admin)
@@ -52,8 +53,9 @@ async fn an_admin_sees_what_the_nodes_do() -> Result<()> {
         assign::a_forced_transfer_passes_on_no_port_or_connection(lab, &scene.admin)
             .await
             .context("transfer")?;
-        // Last, as it leaves cozy-proxy on a node.
-        scene.preflight_names_what_would_change().await.context("preflight")
+        // Late, as it leaves cozy-proxy on a node.
+        scene.preflight_names_what_would_change().await.context("preflight")?;
+        ui::finds_the_chains_that_explain_does(lab).await.context("ui's chains")
     };
     Lab::builder().nodes(2).run(test).await
 }

@@ -18,3 +18,4 @@ mod proxy;
 mod routed;
 mod sharing;
 mod tenant;
+mod ui;

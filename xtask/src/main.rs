@@ -15,6 +15,7 @@ mod release;
 mod setup;
 mod test;
 mod trixie;
+mod ui;
 mod upgrade;
 
 use std::{num::NonZeroUsize, process::ExitCode};
@@ -72,6 +73,8 @@ enum Task {
         #[arg(long, value_parser = lab_commands::datapath)]
         datapath: Option<Datapath>,
     },
+    /// Drive the page of `kubectl mooring ui` in Chromium, and save screenshots in target/ui
+    TestUi,
     /// Install the last release in a lab, and upgrade it to this checkout under traffic
     TestUpgrade {
         /// ebpf or nftables [default: both]
@@ -145,6 +148,9 @@ async fn run(Arguments { profile, task }: Arguments) -> Result<()> {
             if name.as_deref().is_none_or(|name| name == bench::NEEDS_QEMU) {
                 qemu::install(&build::shell()?, bench::KERNEL)?;
             }
+            if name.as_deref().is_none_or(|name| name == bench::NEEDS_BROWSER) {
+                ui::install_browser(&build::shell()?)?;
+            }
             let show = |outcome: bench::Outcome| match json {
                 true => println!("{}", outcome.json()),
                 false => {
@@ -159,6 +165,7 @@ async fn run(Arguments { profile, task }: Arguments) -> Result<()> {
         Task::TestNodes(options) => nodes::run(options).await,
         Task::TestKernels { series } => kernels::run(series).await,
         Task::TestGuest => guest::run().await,
+        Task::TestUi => ui::run().await,
         Task::TestNextHop { daemon, datapath } => next_hop::run(daemon, datapath).await,
         Task::Chaos { seed, steps, datapath } => {
             build::everything()?;

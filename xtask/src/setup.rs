@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lab::paths::{self, KUBERNETES_VERSION};
+use lab::paths::{self, KUBERNETES_VERSION, NODEJS_VERSION};
 use xshell::{Cmd, Shell, cmd};
 
 const RUST_VERSION: &str = "1.95.0";
@@ -85,6 +85,11 @@ pub(crate) fn cargo_deny(sh: &Shell) -> Result<PathBuf> {
     let root = paths::cache().join(format!("cargo-deny-{CARGO_DENY_VERSION}"));
     conda_packages(sh, &root, &format!("cargo-deny={CARGO_DENY_VERSION}"))?;
     Ok(root.join("bin/cargo-deny"))
+}
+
+pub(crate) fn nodejs(sh: &Shell) -> Result<()> {
+    let _lock = lock_cache()?;
+    conda_packages(sh, &paths::nodejs(), &format!("nodejs={NODEJS_VERSION}"))
 }
 
 /// Which of the packages that others depend on are unpacked with them.

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use lab::paths;
 use xshell::{Shell, cmd};
 
-use crate::{build, generate, release, setup, trixie};
+use crate::{build, generate, release, setup, trixie, ui};
 
 /// With a filter, runs only the tests whose names contain it, and no lints.
 pub(crate) fn run(filter: Option<&str>) -> Result<()> {
@@ -26,6 +26,7 @@ pub(crate) fn run(filter: Option<&str>) -> Result<()> {
         build::cargo(&sh).args(["fmt", "--all", "--check"]).run()?;
         generate::run(true)?;
         shell_scripts(&sh)?;
+        ui::check(&sh)?;
         dependencies(&sh)?;
         sh.cmd(paths::kubernetes().join("bin/helm")).args(["lint", "--quiet"]).arg(paths::chart()).run()?;
         let strict = ["--", "-D", "warnings"];
@@ -47,7 +48,9 @@ pub(crate) fn ovn(filter: Option<&str>) -> Result<()> {
 
 fn shell_scripts(sh: &Shell) -> Result<()> {
     setup::debian_packages(sh, &[("shellcheck", "shellcheck")])?;
-    let found = cmd!(sh, "find . -name target -prune -o -name '*.sh' -print").quiet().read()?;
+    let found = cmd!(sh, "find . -name target -prune -o -name node_modules -prune -o -name '*.sh' -print")
+        .quiet()
+        .read()?;
     let scripts = found.lines();
     Ok(cmd!(sh, "shellcheck .ci/run {scripts...}").run()?)
 }

@@ -4,6 +4,7 @@ mod changes;
 mod gauges;
 mod population;
 mod seeder;
+pub(super) mod ui;
 
 use std::time::Duration;
 

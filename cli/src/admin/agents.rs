@@ -4,6 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, ResourceExt};
 use mooring_api::{
@@ -30,8 +31,8 @@ pub(super) type Reply<T> = Result<T, Finding>;
 
 pub(super) struct Agents<'a> {
     cluster: &'a Cluster,
-    /// By the namespace that the agents run in.
-    tokens: Mutex<HashMap<String, String>>,
+    /// By the namespace that the agents run in, each with the time of its issue.
+    tokens: Mutex<HashMap<String, (String, Timestamp)>>,
 }
 
 pub(super) fn never_reported(subject: &str, node: &str) -> Finding {
@@ -98,14 +99,17 @@ impl<'a> Agents<'a> {
 
     async fn token(&self, namespace: &str) -> Result<String> {
         let mut tokens = self.tokens.lock().await;
+        // By the wall clock, which runs on while a laptop sleeps.
+        let now = Timestamp::now();
+        tokens.retain(|_, (_, issued)| now.duration_since(*issued).as_secs() < i64::from(TOKEN_SECONDS / 2));
         if !tokens.contains_key(namespace) {
             let request = json!({ "spec": { "audiences": [AUDIENCE], "expirationSeconds": TOKEN_SECONDS } });
             let accounts = Api::<ServiceAccount>::namespaced(self.cluster.client.clone(), namespace);
             let answer = accounts.create_subresource("token", INSPECTOR, &Default::default(), &request).await;
             let answer: Value = answer.map_err(plain)?;
             let token = answer["status"]["token"].as_str().context("no token was issued")?;
-            tokens.insert(namespace.into(), token.into());
+            tokens.insert(namespace.into(), (token.into(), now));
         }
-        Ok(tokens[namespace].clone())
+        Ok(tokens[namespace].0.clone())
     }
 }

@@ -85,7 +85,7 @@ pub(super) async fn addresses(cluster: &Cluster, selector: &Selector) -> Result<
     Ok(inventory.find(selector, cluster.namespace())?.addresses())
 }
 
-fn protocol(number: u8) -> String {
+pub(super) fn protocol(number: u8) -> String {
     match (Protocol::from_number(number), number) {
         (Some(protocol), _) => protocol.to_string(),
         (None, 1 | 58) => "icmp".into(),

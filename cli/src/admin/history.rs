@@ -169,7 +169,7 @@ impl AddressHistory {
     }
 }
 
-fn moment(Moment { earliest, latest }: Moment) -> String {
+pub(super) fn moment(Moment { earliest, latest }: Moment) -> String {
     match earliest.map(utc) {
         Some(earliest) if earliest == utc(latest) => earliest,
         Some(earliest) => format!("between {earliest} and {}", utc(latest)),

@@ -22,6 +22,7 @@ mod top;
 mod trace;
 mod traffic;
 mod usage;
+mod ui;
 
 pub(crate) use adopt::Adopt;
 pub(crate) use assign::{Assign, Transfer};
@@ -41,6 +42,7 @@ pub(crate) use suspension::Suspend;
 pub(crate) use top::Top;
 pub(crate) use trace::Trace;
 pub(crate) use usage::Usage;
+pub(crate) use ui::Ui;
 
 /// `NAMESPACE/NAME`.
 fn path(object: &impl Resource) -> String {

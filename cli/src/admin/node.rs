@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use kube::{ResourceExt, api::ListParams};
+use kube::ResourceExt;
 use mooring_api::{
     inspect::{Mapping, NodeMap},
     nat::{NATMap, NATNode, NATNodeStatus},
@@ -12,7 +12,7 @@ use mooring_api::{
 use serde_json::json;
 
 use super::{
-    agents::Agents,
+    agents::{Agents, Reply},
     count, drift,
     finding::{self, Finding},
     traffic, workload_path,
@@ -38,24 +38,35 @@ pub(super) fn named(nodes: Vec<NATNode>, name: &str) -> Result<NATNode> {
     }
 }
 
+/// What is asked of a node, what its kernel holds, and what is wrong with either.
+pub(super) struct Inspection {
+    pub(super) maps: Vec<NATMap>,
+    pub(super) reply: Reply<NodeMap>,
+    pub(super) findings: Vec<Finding>,
+}
+
+pub(super) async fn inspect(cluster: &Cluster, agents: &Agents<'_>, node: &NATNode) -> Result<Inspection> {
+    let name = &node.name_any();
+    let maps: Vec<NATMap> = cluster.list_by("spec.nodeName", name).await?;
+    let reply = agents.get::<NodeMap>(node, "/map").await?;
+
+    let mut findings = node.status.iter().flat_map(|report| drift::problems(name, report)).collect_vec();
+    let differences = match &reply {
+        Ok(kernel) => drift::of_node(name, &maps.iter().collect_vec(), &kernel.addresses),
+        Err(failure) => vec![failure.clone()],
+    };
+    if differences.is_empty() {
+        findings.push(Finding::ok(name, format!("no drift from {}", count(maps.len(), "NATMap"))));
+    }
+    findings.extend(differences);
+    Ok(Inspection { maps, reply, findings })
+}
+
 impl Node {
     pub(crate) async fn run(self, cluster: &Cluster, output: Output) -> Result<()> {
         let name = &self.node;
         let node = named(cluster.list().await?, &self.node)?;
-        let on_node = ListParams::default().fields(&format!("spec.nodeName={name}"));
-        let maps: Vec<NATMap> = cluster.list_where(on_node).await?;
-        let reply = Agents::new(cluster).get::<NodeMap>(&node, "/map").await?;
-
-        let mut findings = node.status.iter().flat_map(|report| drift::problems(name, report)).collect_vec();
-        let differences = match &reply {
-            Ok(kernel) => drift::of_node(name, &maps.iter().collect_vec(), &kernel.addresses),
-            Err(failure) => vec![failure.clone()],
-        };
-        if differences.is_empty() {
-            findings.push(Finding::ok(name, format!("no drift from {}", count(maps.len(), "NATMap"))));
-        }
-        findings.extend(differences);
-
+        let Inspection { maps, reply, findings } = inspect(cluster, &Agents::new(cluster), &node).await?;
         let actual = reply.as_ref().ok().map(|kernel| &kernel.addresses);
         let data = json!({ "node": name, "report": node.status, "addresses": actual, "findings": findings });
         output.show(&data, || {

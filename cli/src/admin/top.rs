@@ -41,9 +41,9 @@ pub(crate) struct Top {
 }
 
 /// Each for one second.
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, derive_more::Add)]
 #[serde(rename_all = "camelCase")]
-struct Rates {
+pub(super) struct Rates {
     bytes_in: u64,
     bytes_out: u64,
     packets_in: u64,
@@ -52,8 +52,13 @@ struct Rates {
 }
 
 impl Rates {
+    /// Orders the busiest first.
+    pub(super) fn rank(self) -> Reverse<(u64, u64)> {
+        Reverse((self.bytes_in + self.bytes_out, self.drops))
+    }
+
     /// Rounds up, so that a trickle is not shown as silence. A new holder's counters start again.
-    fn between(earlier: &Counters, later: &Counters, time: Duration) -> Self {
+    pub(super) fn between(earlier: &Counters, later: &Counters, time: Duration) -> Self {
         let rate = |count: &dyn Fn(&Counters) -> u64| {
             let grown = count(later).checked_sub(count(earlier)).unwrap_or(count(later));
             (grown as f64 / time.as_secs_f64()).ceil() as u64
@@ -97,9 +102,7 @@ impl Top {
                 Some(Row { address, workload: &spec.workload, node: &spec.node_name, per_second })
             }));
         }
-        rows.sort_by_key(|Row { per_second: it, address, .. }| {
-            (Reverse((it.bytes_in + it.bytes_out, it.drops)), *address)
-        });
+        rows.sort_by_key(|row| (row.per_second.rank(), row.address));
         rows.truncate(self.limit);
         failures.iter().for_each(|failure| output::note(&format!("Warning: {}", failure.message)));
         output.show(&rows, || print(&rows))?;

@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row {
+pub(crate) struct Row {
     class: String,
     held: usize,
     #[serde(flatten)]
@@ -28,7 +28,7 @@ pub(super) async fn allowances(cluster: &Cluster) -> Result<Vec<IPAddressAllowan
     cluster.list_in(Some(cluster.namespace())).await
 }
 
-pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
+pub(crate) async fn usage(cluster: &Cluster) -> Result<Vec<Row>> {
     let namespace = cluster.namespace();
     let (allowances, claims) =
         tokio::try_join!(allowances(cluster), cluster.list_in::<IPAddressClaim>(Some(namespace)))?;
@@ -38,7 +38,12 @@ pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
         let held = statuses.filter(|it| it.class_name == class).map(|it| it.addresses.len()).sum();
         Row { class, held, allowance: allowance.spec }
     };
-    let rows = allowances.into_iter().map(row).collect_vec();
+    Ok(allowances.into_iter().map(row).collect())
+}
+
+pub(crate) async fn classes(cluster: &Cluster, output: Output) -> Result<()> {
+    let namespace = cluster.namespace();
+    let rows = usage(cluster).await?;
     let has_routed = rows.iter().any(|row| row.allowance.delivery.is_routed());
     output.show(&rows, || {
         if rows.is_empty() {

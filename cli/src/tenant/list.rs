@@ -85,17 +85,17 @@ fn changes(before: &[Row], now: &[Row]) -> Vec<Row> {
 
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row {
-    namespace: String,
-    name: String,
-    addresses: Vec<Allocation>,
-    claim: Option<String>,
-    class: Option<String>,
-    attached_to: Option<String>,
-    node: Option<String>,
+pub(crate) struct Row {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    pub(crate) addresses: Vec<Allocation>,
+    pub(crate) claim: Option<String>,
+    pub(crate) class: Option<String>,
+    pub(crate) attached_to: Option<String>,
+    pub(crate) node: Option<String>,
     egress_primary: bool,
     /// `Attached`, `Reserved`, or the reason for neither.
-    status: String,
+    pub(crate) status: String,
     message: Option<String>,
     /// The table's column.
     admits: Option<String>,
@@ -104,7 +104,7 @@ struct Row {
 }
 
 impl Row {
-    fn of(holding: Holding) -> Self {
+    pub(crate) fn of(holding: Holding) -> Self {
         let Holding { claim, attachment, service } = holding;
         let namespace = key(holding.metadata()).0;
         let name = holding.name();

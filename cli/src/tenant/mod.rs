@@ -18,14 +18,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub(crate) use attach::Attach;
-pub(crate) use classes::classes;
+pub(crate) use classes::{Row as AllowanceUsage, classes, usage as allowance_usage};
 pub(crate) use detach::{Detach, Move};
 pub(crate) use endpoint::{Endpoint, title};
 pub(crate) use guest_config::GuestConfig;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
-pub(crate) use list::List;
+pub(crate) use list::{List, Row as Listed};
 use mooring_api::{Reason, attachment::EndpointAttachment, claim::IPAddressClaim};
 pub(crate) use ports::{Change, Ports};
 pub(crate) use primary::Primary;

@@ -109,8 +109,7 @@ async fn give(cluster: &Cluster, request: &Request, writing: &Writing, output: O
     }
     let Plan { address, claim, .. } = carry_out(cluster, request, plan).await?;
     let what = format!("claim {}/{claim}", request.namespace);
-    let theirs =
-        Cluster { client: cluster.client.clone(), chosen_namespace: Some(request.namespace.clone()) };
+    let theirs = Cluster { chosen_namespace: Some(request.namespace.clone()), ..cluster.clone() };
     progress::wait(&what, writing.timeout, async || obstacle(&theirs, &address, &claim).await).await?;
     tenant::report(&theirs, Part::Claim, &claim, output).await
 }

@@ -52,9 +52,14 @@ pub(super) struct ServingNode<'a> {
     pub(super) actual: Reply<Option<Mapping>>,
 }
 
+/// The addresses in a Service's status and in its `externalIPs`.
+pub(in crate::admin) fn shown_by(service: &Service) -> impl Iterator<Item = IpAddr> {
+    let external = service.spec.iter().flat_map(|spec| &spec.external_ips).flatten();
+    holding::shown(service).into_iter().chain(external.filter_map(|text| parse_address(text).ok()))
+}
+
 pub(super) fn shows(service: &Service, address: IpAddr) -> bool {
-    let mut external = service.spec.iter().flat_map(|spec| &spec.external_ips).flatten();
-    holding::shown(service).contains(&address) || external.any(|text| parse_address(text) == Ok(address))
+    shown_by(service).contains(&address)
 }
 
 /// The links that hold, and after them the first that does not.

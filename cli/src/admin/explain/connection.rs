@@ -17,7 +17,7 @@ pub(super) const SUBJECT: &str = "Call";
 
 /// What a client connects to.
 #[derive(Clone, Copy, strum::Display)]
-pub(super) enum Target {
+pub(in crate::admin) enum Target {
     #[strum(to_string = "echo")]
     Echo,
     #[strum(to_string = "{0}")]

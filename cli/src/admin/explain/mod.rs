@@ -8,14 +8,15 @@ mod tests;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-pub(super) use chain::needs_local_policy;
 use chain::{Facts, ServingNode};
-use connection::{Connection, Target};
+pub(super) use chain::{needs_local_policy, shown_by};
+use connection::Connection;
+pub(super) use connection::Target;
 use kube::ResourceExt;
 use mooring_api::{
     Family,
     address::IPAddress,
-    inspect::{Counters, NodeMap},
+    inspect::{Counters, Mapping, NodeMap},
     nat::{NATMap, NATNode, Role},
     range::parse_address,
     routed::Allocation,
@@ -37,13 +38,31 @@ use crate::{
 #[derive(clap::Args)]
 pub(crate) struct Explain {
     /// The address; or its name, with --namespace
-    address: Selector,
+    pub(super) address: Selector,
     /// Also say whether this client would be allowed
     #[arg(long, value_parser = parse_address, value_name = "IP")]
-    from: Option<IpAddr>,
+    pub(super) from: Option<IpAddr>,
     /// Also say whether this would be allowed: 443, udp/53, or echo
     #[arg(short, long)]
-    port: Option<Target>,
+    pub(super) port: Option<Target>,
+}
+
+/// The objects that a chain may lead through. A tenant has no records and no maps.
+pub(super) struct Objects {
+    pub(super) inventory: Inventory,
+    pub(super) records: Vec<IPAddress>,
+    pub(super) maps: Vec<NATMap>,
+    pub(super) is_tenant: bool,
+}
+
+pub(super) struct Explanation<'a> {
+    pub(super) allocation: Option<Allocation>,
+    pub(super) holding: Option<Holding<'a>>,
+    pub(super) findings: Vec<Finding>,
+    /// The node that is asked to serve the address.
+    pub(super) node: Option<&'a str>,
+    /// What that node's kernel holds for it.
+    pub(super) actual: Option<Mapping>,
 }
 
 impl Explain {
@@ -58,16 +77,36 @@ impl Explain {
         } else {
             (if_installed(records)?, if_installed(maps)?)
         };
-        let (allocation, holding) = self.choose(&inventory, &records, &maps, cluster.namespace())?;
+        let objects = Objects { inventory, records, maps, is_tenant };
+        let Explanation { allocation, findings, actual, .. } =
+            self.follow(cluster, &Agents::new(cluster), &objects, cluster.namespace()).await?;
+        let counters = actual.as_ref().map(|actual| &actual.counters);
+        output.show(&json!({ "address": allocation, "findings": findings, "counters": counters }), || {
+            let name = allocation.map_or(self.address.to_string(), |it| it.to_string());
+            print(&name, &findings, counters)
+        })?;
+        finding::conclude(&findings)
+    }
+
+    /// A name is looked for in `namespace`.
+    pub(super) async fn follow<'a>(
+        &self,
+        cluster: &Cluster,
+        agents: &Agents<'_>,
+        objects: &'a Objects,
+        namespace: &str,
+    ) -> Result<Explanation<'a>> {
+        let &Objects { ref inventory, ref records, ref maps, is_tenant } = objects;
+        let (allocation, holding) = self.choose(inventory, records, maps, namespace)?;
         let address = allocation.map(Allocation::first);
         let service = holding.and_then(|holding| holding.service);
-        let desired = drift::desired(&maps)
+        let desired = drift::desired(maps)
             .filter(|it| {
                 Some(it.entry.address) == address && service.is_some_and(|service| serves(it, service))
             })
             .min_by_key(|it| it.map.spec.role != Role::Active);
         let serving = match desired {
-            Some(desired) => Some(read_node(cluster, desired).await?),
+            Some(desired) => Some(read_node(cluster, agents, desired).await?),
             None => None,
         };
         let record = records.iter().find(|it| allocation.is_some() && it.allocation() == allocation);
@@ -76,13 +115,9 @@ impl Explain {
 
         let connection = Connection { from: self.from, target: self.port };
         let findings = chain::walk(&facts, connection);
-        let actual = facts.serving.as_ref().and_then(|serving| serving.actual.as_ref().ok()?.as_ref());
-        let counters = actual.map(|actual| &actual.counters);
-        output.show(&json!({ "address": allocation, "findings": findings, "counters": counters }), || {
-            let name = allocation.map_or(self.address.to_string(), |it| it.to_string());
-            print(&name, &findings, counters)
-        })?;
-        finding::conclude(&findings)
+        let node = desired.map(|it| it.map.spec.node_name.as_str());
+        let actual = facts.serving.and_then(|serving| serving.actual.ok()?);
+        Ok(Explanation { allocation, holding, findings, node, actual })
     }
 
     /// Of a dual-stack pair, the address of the client's family. Of an address's users, the rightful one.
@@ -120,13 +155,17 @@ fn serves(desired: &Desired, service: &impl ResourceExt) -> bool {
     service.meta().uid.as_ref() == Some(&desired.entry.service.uid)
 }
 
-async fn read_node<'a>(cluster: &Cluster, desired: Desired<'a>) -> Result<ServingNode<'a>> {
-    let nodes = cluster.list::<NATNode>().await.context("cannot read the agents' reports")?;
-    let Some(node) = nodes.into_iter().find(|node| node.name_any() == desired.node()) else {
+async fn read_node<'a>(
+    cluster: &Cluster,
+    agents: &Agents<'_>,
+    desired: Desired<'a>,
+) -> Result<ServingNode<'a>> {
+    let nodes = cluster.list_by::<NATNode>("metadata.name", desired.node()).await;
+    let Some(node) = nodes.context("cannot read the agents' reports")?.pop() else {
         let actual = Err(never_reported("Agent", desired.node()));
         return Ok(ServingNode { desired, report: None, actual });
     };
-    let kernel = Agents::new(cluster).get::<NodeMap>(&node, "/map").await?;
+    let kernel = agents.get::<NodeMap>(&node, "/map").await?;
     let actual = kernel.map(|map| map.addresses.into_iter().find(|it| it.address == desired.entry.address));
     Ok(ServingNode { desired, report: node.status, actual })
 }
