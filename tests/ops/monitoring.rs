@@ -56,7 +56,8 @@ pub(crate) async fn counts_are_exact(lab: &Lab, prometheus: &Prometheus) -> Resu
 
 /// Needs an address that has dropped a packet.
 pub(crate) async fn all_that_is_promised_has_data(lab: &Lab, prometheus: &Prometheus) -> Result<()> {
-    // So that the panel on problems has something to show.
+    // So that the panels on idle addresses and on problems have something to show.
+    lab.admin.apply(lab::cluster::objects::claim("t/idle", json!({}))).await?;
     let wall = "table ip wall { chain forward { type filter hook forward priority 0; policy drop; }; }";
     lab.node("node-1")?.nft(wall)?;
     every_query_has_data(prometheus).await?;
@@ -103,20 +104,42 @@ fn each<'a>(list: &'a Value, field: &'a str) -> impl Iterator<Item = &'a Value> 
     list.as_array().into_iter().flatten().map(move |item| &item[field])
 }
 
+/// With each selector at All, and without the zero that a total falls back to.
 async fn every_query_has_data(prometheus: &Prometheus) -> Result<()> {
     let dashboard: Value = serde_json::from_str(&chart_file("dashboard.json")?)?;
-    let queries: Vec<_> =
-        each(&dashboard["panels"], "targets").flat_map(|targets| each(targets, "expr")).collect();
-    assert!(queries.len() >= 10);
-    for query in queries {
-        let query = query.as_str().context("a panel has no query")?;
-        let query = query.replace("$__rate_interval", "5m").replace("$namespace", ".*");
-        eventually(&format!("{query} has data"), async || {
-            let samples = prometheus.query(&query)?;
+    let variables = dashboard["templating"]["list"].as_array().into_iter().flatten();
+    let selectors: Vec<_> =
+        variables.filter_map(|it| it["name"].as_str().zip(it["query"].as_str())).skip(1).collect();
+    let queries = each(&dashboard["panels"], "targets").flat_map(|targets| each(targets, "expr"));
+    let queries: Vec<_> = queries.filter_map(Value::as_str).collect();
+    assert!(queries.len() >= 10 && selectors.len() >= 4);
+    let expand = |query: &str, unmatched: Option<&str>| {
+        let query =
+            query.replace("$__rate_interval", "5m").replace("$__range", "1h").replace(" or vector(0)", "");
+        selectors.iter().fold(query, |query, &(name, _)| {
+            query.replace(&format!("${name}"), if unmatched == Some(name) { "nothing" } else { ".*" })
+        })
+    };
+    // The series that a selector takes its values from, less those that lack its label.
+    let offers = selectors.iter().map(|(name, query)| {
+        let series = query.strip_prefix("label_values(")?.strip_suffix(&format!(", {name})"))?;
+        Some(format!("{series} unless on ({name}) vector(0)"))
+    });
+    let offers: Vec<_> =
+        offers.collect::<Option<_>>().context("a selector does not list the label of its name")?;
+
+    for query in queries.into_iter().chain(offers.iter().map(String::as_str)) {
+        let for_all = expand(query, None);
+        eventually(&format!("{for_all} has data"), async || {
+            let samples = prometheus.query(&for_all)?;
             ensure!(samples.iter().any(|sample| sample.value().is_finite()), "it gives {samples:?}");
             Ok(())
         })
         .await?;
+        for (name, _) in selectors.iter().filter(|(name, _)| query.contains(&format!("${name}"))) {
+            let samples = prometheus.query(&expand(query, Some(name)))?;
+            ensure!(samples.is_empty(), "the selector {name} does not narrow {query}");
+        }
     }
     Ok(())
 }
