@@ -100,6 +100,11 @@ enum Command {
     Ui(admin::Ui),
     /// (admin) Check the controller, the neighbours, the classes, every node and every address
     Doctor,
+    /// (admin) Write one archive for a bug report, with no secret in it
+    #[command(
+        after_help = "Examples:\n  kubectl mooring bundle\n  kubectl mooring bundle bug.tar.gz --node node-1"
+    )]
+    Bundle(admin::Bundle),
     /// (admin) Show what a node's kernel holds, with counters and any drift
     #[command(after_help = "Examples:\n  kubectl mooring node node-1")]
     Node(admin::Node),
@@ -167,6 +172,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
             | Command::Restore(_)
             | Command::Ui(_)
             | Command::Doctor
+            | Command::Bundle(_)
             | Command::Classes
     );
     if all_namespaces && !spans_namespaces {
@@ -191,6 +197,7 @@ async fn run(Arguments { command, output, connection }: Arguments) -> Result<()>
         Command::Explain(command) => command.run(cluster, output).await,
         Command::Ui(command) => return command.run(cluster, output).await,
         Command::Doctor => admin::doctor(cluster, output).await,
+        Command::Bundle(command) => command.run(cluster, output).await,
         Command::Node(command) => command.run(cluster, output).await,
         Command::Flows(command) => command.run(cluster, output).await,
         Command::Trace(command) => command.run(cluster, output).await,

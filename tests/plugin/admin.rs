@@ -11,7 +11,7 @@ use lab::{
 use mooring_api::Family::IPv4;
 use serde_json::{Value, json};
 
-use crate::{assign, history, plugin::Plugin, ui};
+use crate::{assign, bundle, history, plugin::Plugin, ui};
 
 struct Scene<'a> {
     lab: &'a Lab,
@@ -41,6 +41,7 @@ async fn an_admin_sees_what_the_nodes_do() -> Result<()> {
         let scene = Scene { lab, admin, vm };
         scene.node_flows_and_top_show_real_traffic().await.context("node, flows and top")?;
         ui::answers_only_its_own_user(lab).await.context("ui's guards")?;
+        bundle::holds_no_secret(lab, &scene.admin).await.context("bundle")?;
         scene.classes_count_every_state().await.context("classes")?;
         scene.adopt_keeps_the_service_and_its_connections().await.context("adopt")?;
         history::it_answers_for_a_deleted_address_after_a_restart(lab, &scene.admin)

@@ -5,6 +5,7 @@
 mod admin;
 mod assign;
 mod backup;
+mod bundle;
 mod cozystack;
 mod distributions;
 mod explain;

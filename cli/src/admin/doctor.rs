@@ -66,6 +66,12 @@ impl NodeState {
 }
 
 pub(crate) async fn doctor(cluster: &Cluster, output: Output) -> Result<()> {
+    let findings = check(cluster).await?;
+    output.show(&json!({ "findings": findings }), || finding::print(&findings))?;
+    finding::conclude(&findings)
+}
+
+pub(super) async fn check(cluster: &Cluster) -> Result<Vec<Finding>> {
     let named = ListParams::default().fields(&format!("metadata.name={CONTROLLER_LEASE}"));
     let (leases, inventory) = tokio::try_join!(cluster.list_where(named), Inventory::read(cluster, None))?;
     let addresses = if_installed(cluster.list().await)?;
@@ -88,8 +94,7 @@ pub(crate) async fn doctor(cluster: &Cluster, output: Output) -> Result<()> {
         maps => findings.extend(nodes(&node_states(cluster, &survey).await?, &maps?, Timestamp::now())),
     }
     findings.extend(holdings(&inventory, &addresses));
-    output.show(&json!({ "findings": findings }), || finding::print(&findings))?;
-    finding::conclude(&findings)
+    Ok(findings)
 }
 
 /// What the survey finds, and what else the controller reports of the cluster as a whole.

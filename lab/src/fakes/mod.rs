@@ -9,6 +9,7 @@ pub mod cozy_proxy;
 pub(crate) mod cozystack;
 pub mod kube_ovn;
 pub mod kubelet;
+mod logs;
 pub mod migration;
 pub mod placement;
 mod rollout;
