@@ -102,6 +102,8 @@ placement:
   foreignRanges: []
   # Where Cilium's agents may run. Its settings are believed only there, so tenants must not write to these.
   ciliumNamespaces: [kube-system, cilium, cozy-cilium]
+  # Where KubeVirt's controller may run. It may still migrate a suspended tenant's VMs, so tenants must not write to these.
+  kubevirtNamespaces: [kubevirt, cozy-kubevirt]
 
 # Tenants can never name a class's address by value.
 admissionPolicy:

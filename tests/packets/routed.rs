@@ -84,6 +84,22 @@ fn a_pod_is_answered_and_never_called() {
 }
 
 #[test]
+fn the_guest_cannot_keep_a_pods_udp_flow_open() {
+    each_family(|rig| {
+        let (own, pod) = (rig.route(Holding::whole(1)), rig.cast.insider);
+        let (call, answer) =
+            (Packet::udp((pod, 4000), (own, 53), b"?"), Packet::udp((own, 53), (pod, 4000), b"!"));
+        assert_eq!(from_stack(rig, &call), unchanged(&call));
+        rig.age(8);
+        assert_eq!(from_guest(rig, &answer), unchanged(&answer));
+        rig.age(22);
+        assert_eq!(from_guest(rig, &answer), Outcome::Dropped(Reason::DestinationDenied));
+        assert_eq!(from_stack(rig, &call), unchanged(&call));
+        assert_eq!(from_guest(rig, &answer), unchanged(&answer));
+    });
+}
+
+#[test]
 fn a_suspended_address_sends_not_even_a_later_fragment() {
     each_family(|rig| {
         let own = rig.route(Holding { suspended: true, ..Holding::whole(1) });

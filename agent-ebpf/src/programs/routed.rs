@@ -6,6 +6,7 @@
 use mooring_ebpf::{
     Binding, Cursor, Direction, Flow, FlowKey, Progress, Reason, Subject, Tag,
     headers::{ETHERTYPE_ARP, ETHERTYPE_RARP},
+    protocol,
 };
 
 use crate::{
@@ -19,6 +20,9 @@ use crate::{
     skb::Skb,
     verdict::{Outcome, Verdict, finish},
 };
+
+/// With the rounding of expiries, this is under the 30 s for which conntrack keeps an unanswered flow.
+const ANSWER_SECONDS: u32 = 20;
 
 /// `None` if the packet is none of ours.
 #[inline(always)]
@@ -173,6 +177,22 @@ fn track(scratch: &mut Scratch, binding: &Binding, direction: Direction) -> Resu
         return insert(flow, Progress::opened(direction).after(direction, packet.tcp_flags));
     }
     let mut progress = flow.header.progress();
+    // A node may have called on a pod's behalf, from a port that it has since given up. So the guest
+    // may answer only soon after the peer's last packet, and does not keep the flow alive.
+    if direction == Direction::Out
+        && packet.protocol != protocol::TCP
+        && maps::is_hairpin(&flow.key.peer)
+        && is_closed(&flow.key)
+    {
+        let lifetime = progress.expiry(&flow.key, flow.now).0 - flow.now.0;
+        let is_recent =
+            flow.header.expires_in(flow.now).is_some_and(|left| left + ANSWER_SECONDS >= lifetime);
+        return if is_recent {
+            filter::check_open_flow(flow, binding)
+        } else {
+            Err(Reason::DestinationDenied)
+        };
+    }
     // A SYN asks for a new connection, unless it crosses the other side's.
     let crosses = progress.is_opening() && progress.opener() == Direction::Out && direction == Direction::In;
     if packet.tcp_flags.opens() && !crosses {

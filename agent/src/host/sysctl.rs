@@ -33,7 +33,11 @@ impl Sysctls {
 
     pub(crate) fn forwarding_advice(family: Family) -> String {
         let setting = Self::forwarding_key(family).replace('/', ".");
-        format!("the node does not forward {family}; set {setting}=1")
+        let caution = match family {
+            Family::IPv4 => "",
+            Family::IPv6 => ", and first accept_ra=2 on an uplink that learns its route from advertisements",
+        };
+        format!("the node does not forward {family}; set {setting}=1{caution}")
     }
 
     /// The setting that keeps an interface from forwarding, and so from answering for others, if one does.

@@ -38,7 +38,7 @@ use mooring_api::{
 };
 use mooring_ebpf::Tag;
 pub(crate) use problems::node_problems;
-pub(crate) use ranges::Ranges;
+pub(crate) use ranges::{Ranges, why_not_public};
 pub(crate) use reserved::{in_use_by, reserved};
 pub(crate) use routed::Guest;
 use routing::AddressRouting;
@@ -97,6 +97,7 @@ pub(crate) struct Plan {
     pub(crate) blocked_pods: BTreeMap<IpAddr, Vec<PortRange>>,
     /// The pod IPs, on any node, that may exchange nothing with the outside.
     pub(crate) suspended_pods: BTreeSet<IpAddr>,
+    pub(crate) suspensions_digest: String,
     /// The address whose packets the kernel copies for a trace.
     pub(crate) traced: Option<IpAddr>,
     /// Why entries are not served, by NATMap name and address.

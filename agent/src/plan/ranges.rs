@@ -64,7 +64,7 @@ pub(super) fn aggregate(ranges: impl Iterator<Item = IpNet>) -> Vec<IpNet> {
 }
 
 /// Why serving `net` would capture traffic that is not a public address's.
-pub(super) fn why_not_public(net: IpNet, config: &NATConfigSpec) -> Option<String> {
+pub(crate) fn why_not_public(net: IpNet, config: &NATConfigSpec) -> Option<String> {
     let address = net.addr();
     if address != address.to_canonical() || UNROUTED.iter().any(|range| range.contains(&address)) {
         return Some("it is not a routable unicast address".into());

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipnet::IpNet;
 use mooring_api::{
     limits::PREFIXES_PER_WORKLOAD,
-    nat::{Entry, Failure, FailureReason, NATMap, Role},
+    nat::{Entry, Failure, FailureReason, NATConfigSpec, NATMap, Role},
 };
 
 use super::{
@@ -97,18 +97,19 @@ pub(super) fn add_guests(plan: &mut Plan, Inputs { desired, host, veths, .. }: I
     let least = wanting.iter().filter_map(mtu).min().filter(|_| !host.lacks_tcx);
     plan.router_mtu = least.map(|mtu| mtu.max(LEAST_MTU));
     if !plan.guests.is_empty() {
-        plan.ranges.closed = closed(plan, host, &desired.node.config.served_ranges);
+        plan.ranges.closed = closed(plan, host, &desired.node.config);
     }
 }
 
-/// The cluster, the node's subnets, and whatever it routes by something other than an uplink.
+/// The cluster with all its nodes' addresses, this node's subnets, and whatever it routes by something other than an uplink.
 /// A subnet or route that has public addresses in it is part of the outside.
-fn closed(plan: &Plan, host: &Host, served: &[IpNet]) -> Vec<IpNet> {
+fn closed(plan: &Plan, host: &Host, config: &NATConfigSpec) -> Vec<IpNet> {
+    let served = &config.served_ranges;
     let has_public = |net: &IpNet| served.iter().chain(&plan.ranges.routed).any(|range| overlap(range, net));
     let subnets = host.addresses().map(IpNet::trunc);
     let inwards = host.narrow_routes().filter(|(_, route)| !plan.uplinks.contains(&route.hop.interface));
     let others = subnets.chain(inwards.map(|(net, _)| net)).filter(|net| !has_public(net));
-    aggregate(plan.ranges.cluster.iter().copied().chain(others))
+    aggregate(plan.ranges.cluster.iter().chain(&config.node_addresses).copied().chain(others))
 }
 
 #[cfg(test)]

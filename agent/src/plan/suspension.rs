@@ -9,6 +9,7 @@ use crate::{
 pub(super) fn add(plan: &mut Plan, desired: &Desired) {
     let config = &desired.node.config;
     plan.suspended_pods = config.suspended_pods.iter().map(|pod| pod.ip).collect();
+    plan.suspensions_digest = config.suspensions_digest();
     let blackholes = config.blackholes.iter().filter(|net| net.prefix_len() > 0);
     plan.routing.routes.extend(blackholes.map(|net| Route {
         destination: net.trunc(),

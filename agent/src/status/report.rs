@@ -9,7 +9,8 @@ use kube::ResourceExt;
 use mooring_api::{
     condition::{self, Verdict},
     nat::{
-        Entry, Failure, FailureReason, NATMap, NATMapSpec, NATMapStatus, Outcome, PROGRAMMED, Reserved, Role,
+        Entry, Failure, FailureReason, NATConfigSpec, NATMap, NATMapSpec, NATMapStatus, NATNode, Outcome,
+        PROGRAMMED, Reserved, Role,
     },
 };
 
@@ -52,6 +53,22 @@ pub(crate) fn outdated<'a>(
         }
         Err(unreadable) => Some(MapStatus::new(&unreadable.metadata, unreadable_status(unreadable))),
     }
+}
+
+/// Leaves out link-local addresses, and those that kube-proxy's IPVS mode puts on a dummy.
+pub(crate) fn other_addresses(config: &NATConfigSpec, host: &Host) -> Vec<IpAddr> {
+    let is_other = |&ip: &IpAddr| {
+        !config.routed_ranges.is_empty()
+            && plan::why_not_public(ip.into(), config).is_none()
+            && host.has_address(ip)
+    };
+    host.addresses()
+        .map(IpNet::addr)
+        .filter(is_other)
+        .sorted()
+        .dedup()
+        .take(NATNode::MAX_OTHER_ADDRESSES)
+        .collect()
 }
 
 /// `None` if the NATMap has that status already.

@@ -1,10 +1,12 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::Problem;
 use crate::schema;
@@ -36,6 +38,10 @@ pub struct NATConfigSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
     pub routed_ranges: Vec<IpNet>,
+    /// The nodes' addresses that no Node shows, such as IPv6 ones in an IPv4-only cluster. No routed address may call them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
+    pub node_addresses: Vec<IpNet>,
     /// The pod IPs of suspended tenants and VMs. No node forwards between them and the outside.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = NATConfig::MAX_RANGES))]
@@ -44,6 +50,18 @@ pub struct NATConfigSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "Vec<schema::Cidr>", length(max = NATConfig::MAX_RANGES))]
     pub blackholes: Vec<IpNet>,
+}
+
+impl NATConfigSpec {
+    /// What a NATNode reports once its kernel holds these suspensions.
+    pub fn suspensions_digest(&self) -> String {
+        let (pods, blackholes) =
+            (self.suspended_pods.iter().map(|pod| pod.ip).join(","), self.blackholes.iter().join(","));
+        match pods.is_empty() && blackholes.is_empty() {
+            true => String::new(),
+            false => format!("{:.16x}", Sha256::digest(format!("{pods};{blackholes}"))),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -127,6 +127,9 @@ impl Workload {
             owner.controller == Some(true)
                 && owner.kind == "VirtualMachineInstance"
                 && owner.api_version.starts_with("kubevirt.io/")
+                // Nothing checks an owner reference, and these go into objects that tenants share.
+                && owner.name.len() <= 253
+                && owner.uid.len() <= 64
         });
         let own = |field: &Option<String>| field.clone().unwrap_or_default();
         let (kind, name, uid) = match vmi {

@@ -24,6 +24,10 @@ use serde::{Deserialize, Serialize};
 )]
 pub struct NATNodeSpec {}
 
+impl NATNode {
+    pub const MAX_OTHER_ADDRESSES: usize = 64;
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NATNodeStatus {
@@ -44,10 +48,9 @@ pub struct NATNodeStatus {
     /// How many it can serve.
     #[schemars(with = "i64", range(min = 0, max = u32::MAX))]
     pub max_addresses: u32,
-    /// How many of the NATConfig's `suspendedPods` its kernel stops.
+    /// A digest of the NATConfig's `suspendedPods` and `blackholes`, as its kernel holds them. Empty if it holds none.
     #[serde(default)]
-    #[schemars(with = "i64", range(min = 0, max = u32::MAX))]
-    pub suspended_pods: u32,
+    pub suspensions: String,
     /// What an admin should fix on this node.
     #[serde(default)]
     pub problems: Vec<Problem>,
@@ -58,6 +61,10 @@ pub struct NATNodeStatus {
     pub fingerprint: Option<String>,
     /// The agent's Pod, whose proxy leads to that port.
     pub pod: Option<PodRef>,
+    /// The node's addresses outside the cluster's own ranges, while the cluster has a routed class.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>", length(max = NATNode::MAX_OTHER_ADDRESSES))]
+    pub other_addresses: Vec<IpAddr>,
     /// Addresses of the classes' ranges that the node's network already uses.
     #[serde(default)]
     pub reserved: Vec<Reserved>,

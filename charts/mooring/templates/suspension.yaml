@@ -21,9 +21,9 @@ spec:
     # A node must still be able to drain. A target's IP is known long before the guest arrives.
     - name: not-a-migration
       expression: >-
-        !(request.kind.kind == 'Binding' && request.name.startsWith('virt-launcher-')) &&
-        !(request.userInfo.username.matches('^system:serviceaccount:[^:]+:kubevirt-controller$') &&
-          !request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':') &&
+        !(request.kind.kind == 'Binding' && request.name.matches('^(virt-launcher|hp-volume)-')) &&
+        !({{ toJson (.Values.placement.kubevirtNamespaces | default list) }}.exists(name,
+            request.userInfo.username == 'system:serviceaccount:' + name + ':kubevirt-controller') &&
           object.metadata.?labels[?'kubevirt.io/migrationJobUID'].hasValue())
   validations:
     - expression: "false"
@@ -34,6 +34,33 @@ spec:
       reason: Forbidden
 ---
 {{ include "mooring.binding" (dict "root" . "name" "suspended-tenants" "spec" (dict "validationActions" (list "Deny"))) }}
+---
+# A pod that is deleted by force leaves the API at once, and runs on for as long as its own grace period says.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ include "mooring.name" . }}-suspended-pods
+  labels:
+    {{- include "mooring.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions: [{key: {{ $label }}, operator: Exists}]
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [DELETE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods/eviction]}
+  matchConditions:
+    - name: by-force
+      expression: "(request.operation == 'DELETE' ? dyn(request).?options : object.?deleteOptions).?gracePeriodSeconds.orValue(1) == 0"
+    - name: not-by-kubernetes
+      expression: "!request.userInfo.username.matches('^system:(node:|kube-controller-manager$|serviceaccount:kube-system:)')"
+  validations:
+    - expression: "authorizer.group('').resource('pods').check('delete').allowed()"
+      message: an admin has suspended this namespace, so its pods may not be deleted by force
+      reason: Forbidden
+---
+{{ include "mooring.binding" (dict "root" . "name" "suspended-pods" "spec" (dict "validationActions" (list "Deny"))) }}
 ---
 # Some platforms let a tenant edit its own Namespace.
 apiVersion: admissionregistration.k8s.io/v1

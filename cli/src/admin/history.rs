@@ -208,9 +208,10 @@ impl History {
                     ],
                 )?;
             }
-            history.caveats().iter().for_each(|caveat| output::note(caveat));
             Ok(())
-        })
+        })?;
+        history.caveats().iter().for_each(|caveat| output::note(caveat));
+        Ok(())
     }
 }
 

@@ -22,8 +22,8 @@ mod suspension;
 mod top;
 mod trace;
 mod traffic;
-mod usage;
 mod ui;
+mod usage;
 
 pub(crate) use adopt::Adopt;
 pub(crate) use assign::{Assign, Transfer};
@@ -43,8 +43,8 @@ pub(crate) use resume::Resume;
 pub(crate) use suspension::Suspend;
 pub(crate) use top::Top;
 pub(crate) use trace::Trace;
-pub(crate) use usage::Usage;
 pub(crate) use ui::Ui;
+pub(crate) use usage::Usage;
 
 /// `NAMESPACE/NAME`.
 fn path(object: &impl Resource) -> String {

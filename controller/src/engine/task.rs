@@ -42,7 +42,7 @@ impl Task {
     /// The tasks that no object starts.
     pub(crate) fn singletons(settings: &Settings) -> impl Iterator<Item = Self> + use<> {
         use placement::config::List::*;
-        let lists = [Internal, Problems, Restore, Routed, Served, SuspendedPods, Blackholes];
+        let lists = [Internal, Problems, Restore, Routed, NodeAddresses, Served, SuspendedPods, Blackholes];
         let lists = settings.placement.then_some(lists.map(Self::NatConfig));
         lists.into_iter().flatten().chain(settings.ranges_service.is_some().then_some(Self::FencedRanges))
     }

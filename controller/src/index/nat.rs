@@ -148,6 +148,7 @@ pub(crate) struct NatNode {
     pub stranded: BTreeSet<(IpAddr, String)>,
     pub last_restore: Option<Timestamp>,
     pub noticed_restore: bool,
+    pub other_addresses: Vec<IpAddr>,
 }
 
 impl Record for NatNode {
@@ -160,12 +161,15 @@ impl Record for NatNode {
         let has_reported = node.status.is_some();
         let last_restore = node.status.as_ref().and_then(|status| Some(status.last_restore.as_ref()?.0));
         let noticed_restore = node.status.as_ref().is_some_and(|status| status.noticed_restore);
+        let other_addresses =
+            node.status.iter().flat_map(|status| &status.other_addresses).copied().collect();
         let (reserved, stranded) = node.status.map(|it| (it.reserved, it.stranded)).unwrap_or_default();
         Self {
             has_reported,
             has_cozy_proxy,
             last_restore,
             noticed_restore,
+            other_addresses,
             reserved: reserved.into_iter().map(|it| (it.address, it.reason)).collect(),
             stranded: stranded.into_iter().map(|it| (it.address, it.namespace)).collect(),
         }

@@ -21,6 +21,7 @@ pub(crate) enum List {
     Problems,
     Restore,
     Routed,
+    NodeAddresses,
     Served,
     SuspendedPods,
     Blackholes,
@@ -60,6 +61,11 @@ pub(crate) fn reconcile(cx: &Context, list: List, plan: &mut Plan) {
             ("internalRanges", &config.spec.internal_ranges, fitted(internal_ranges(cx, config)))
         }
         List::Routed => ("routedRanges", &config.spec.routed_ranges, fitted(public_ranges::routed(cx))),
+        List::NodeAddresses => {
+            let addresses = cx.index.nat_nodes.all().flat_map(|node| &node.other_addresses);
+            let nets = IpNet::aggregate(&addresses.copied().map(IpNet::from).collect());
+            ("nodeAddresses", &config.spec.node_addresses, fitted(nets))
+        }
         List::Served => ("servedRanges", &config.spec.served_ranges, fitted(public_ranges::served(cx))),
     };
     if *present != wanted {

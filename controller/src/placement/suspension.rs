@@ -16,7 +16,7 @@ use crate::{
     index::{Link, NatConfig},
 };
 
-/// How long a pod's IP stays stopped after the pod has left the API. One that is deleted by force runs on for a moment.
+/// How long a pod's IP stays stopped after the pod has left the API. One with no grace period runs on for a moment.
 const AFTERLIFE: SignedDuration = SignedDuration::from_secs(30);
 
 pub(crate) fn of_address(cx: &Context, ip: IpAddr) -> Option<Problem> {

@@ -16,6 +16,62 @@ fn mooring(stage: &Stage<'_>, line: &str) -> Result<String> {
     stage.lab.kubectl(&["mooring"].into_iter().chain(line.split(' ')).collect::<Vec<_>>())
 }
 
+/// The tenant's `kubectl LINE` is refused with these words.
+async fn is_refused(stage: &Stage<'_>, line: &str, words: &str) -> Result<()> {
+    let line = format!("{line} --dry-run=server --as tenant-of-{}", stage.namespace);
+    eventually("the policy refuses", async || {
+        let refusal =
+            stage.lab.kubectl(&line.split(' ').collect::<Vec<_>>()).err().context("it is allowed")?;
+        ensure!(format!("{refusal:#}").contains(words), "{refusal:#}");
+        Ok(())
+    })
+    .await
+}
+
+/// Even with the right to patch it.
+async fn cannot_edit_namespace(stage: &Stage<'_>, verb: &str, change: &str) -> Result<()> {
+    let Stage { lab, namespace, .. } = stage;
+    let (role, user) = (format!("{namespace}-owner"), format!("--user=tenant-of-{namespace}"));
+    let only = format!("--resource-name={namespace}");
+    lab.kubectl(&["create", "clusterrole", &role, "--verb=get,patch", "--resource=namespaces", &only])?;
+    lab.kubectl(&["create", "clusterrolebinding", &role, "--clusterrole", &role, &user])?;
+    is_refused(stage, &format!("{verb} namespace {namespace} {change}"), "only an admin").await
+}
+
+async fn only_a_migration_starts_a_pod(stage: &Stage<'_>) -> Result<()> {
+    let pod = objects::object(
+        "v1",
+        "Pod",
+        &stage.id("target"),
+        json!({"containers": [{"name": "main", "image": "none"}]}),
+    );
+    let target = pod.clone().with("metadata.labels", json!({"kubevirt.io/migrationJobUID": "1"}));
+    for (home, pod, may) in
+        [("kubevirt", &target, true), ("kubevirt", &pod, false), ("default", &target, false)]
+    {
+        let user = format!("system:serviceaccount:{home}:kubevirt-controller");
+        let role = format!("{home}-{may}");
+        stage.lab.kubectl(&[
+            "-n",
+            &stage.namespace,
+            "create",
+            "rolebinding",
+            &role,
+            "--clusterrole=cluster-admin",
+            "--user",
+            &user,
+        ])?;
+        eventually(&format!("{user} is judged"), async || {
+            let outcome = stage.lab.admin.as_user(&user)?.try_create(pod).await;
+            let is_refused = outcome.as_ref().is_err_and(|it| format!("{it:#}").contains("suspended"));
+            ensure!(if may { outcome.is_ok() } else { is_refused }, "{outcome:?}");
+            Ok(())
+        })
+        .await?;
+    }
+    Ok(())
+}
+
 /// Neither family of the workload gets a packet to the outside.
 async fn is_silenced(stage: &Stage<'_>, guest: &lab::Guest) -> Result<()> {
     let [four, six] = Family::ALL.map(|family| async move {
@@ -80,26 +136,14 @@ async fn nothing_that_a_suspended_tenant_writes_gets_a_packet_out(stage: &Stage<
     let spare = tenant.bound(&stage.claim("spare")).await?;
     tokio::try_join!(is_silenced(stage, &vm), blocks_both(&outsider, (spare, OPEN), &guest))?;
 
-    // Even with the right to edit its Namespace.
-    let (role, user) = (format!("{namespace}-owner"), format!("--user=tenant-of-{namespace}"));
-    let only = format!("--resource-name={namespace}");
-    lab.kubectl(&["create", "clusterrole", &role, "--verb=get,patch", "--resource=namespaces", &only])?;
-    lab.kubectl(&["create", "clusterrolebinding", &role, "--clusterrole", &role, &user])?;
-    eventually("the policy refuses", async || {
-        let line = format!("resume --tenant {namespace} --as tenant-of-{namespace}");
-        let unlabel = [
-            "label",
-            "namespace",
-            namespace,
-            "local.sdn.cozystack.io/suspended-",
-            &user.replace("user", "as"),
-        ];
-        ensure!(mooring(stage, &line).is_err());
-        let refusal = lab.kubectl(&unlabel).err().context("the tenant has lifted it")?;
-        ensure!(format!("{refusal:#}").contains("only an admin"), "{refusal:#}");
-        Ok(())
-    })
+    is_refused(
+        stage,
+        &format!("delete pod {} --force -n {namespace}", pod.guest.name),
+        "not be deleted by force",
+    )
     .await?;
+    cannot_edit_namespace(stage, "label", "local.sdn.cozystack.io/suspended-").await?;
+    only_a_migration_starts_a_pod(stage).await?;
 
     mooring(stage, &format!("resume --tenant {namespace}"))?;
     serves(&guest, spare, &outsider).await?;
@@ -116,6 +160,8 @@ async fn a_suspended_vm_is_stopped_without_an_address(stage: &Stage<'_>) -> Resu
     flows(&pod, outsider.ip, &outsider).await?;
     let vm = lab.migrate(vm.name(), "node-2").await?;
     is_silenced(stage, &vm).await?;
+    cannot_edit_namespace(stage, "annotate", "suspended-vm.local.sdn.cozystack.io/vm-instance-scanner-")
+        .await?;
     mooring(stage, &format!("resume --vm scanner -n {namespace}"))?;
     flows(&guest, outsider.ip, &outsider).await.map(drop)
 }

@@ -134,6 +134,9 @@ async fn a_sweep_of_a_64_leaves_no_state_for_each_address(stage: &Stage<'_>) -> 
     serves(&own, own.ip, &outsider).await?;
     let arrived = vm.host.sink("eth0", &format!("ip6 daddr {prefix} udp dport 5000"))?;
     let left = outsider.host.sink("eth0", &format!("ip6 saddr {prefix} udp dport 5000"))?;
+    let (neighbour, [next_door]) = stage.vm([whole().primary()]).await?;
+    reaches(&own, next_door, &neighbour).await?;
+    let crossed = neighbour.host.sink("eth0", &format!("ip6 saddr {prefix} udp dport 5000"))?;
     let (outside, inside, before) = (outsider.wire()?, own.wire()?, state(stage)?);
     for count in 1..=ADDRESSES {
         let address = nth(prefix, (count * (u64::MAX / ADDRESSES)).into());
@@ -141,6 +144,14 @@ async fn a_sweep_of_a_64_leaves_no_state_for_each_address(stage: &Stage<'_>) -> 
         inside.send(&Packet::udp((address, 4001), (outsider.ip, 5000), b"out"))?;
         if count % BATCH == 0 {
             tokio::try_join!(arrived.reaches(count), left.reaches(count))?;
+        }
+    }
+    // The same towards another routed address of the node, which goes through its stack.
+    for count in 1..=ADDRESSES {
+        let address = nth(prefix, (count * (u64::MAX / ADDRESSES)).into());
+        inside.send(&Packet::udp((address, 4001), (next_door, 5000), b"across"))?;
+        if count % BATCH == 0 {
+            crossed.reaches(count).await?;
         }
     }
     let after = state(stage)?;

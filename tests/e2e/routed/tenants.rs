@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use lab::{
     Cluster, Guest,
     cluster::objects::Edit,
+    network::addresses::PRIVATE,
     routed::{ADDRESS_CLASS, PREFIX_CLASS},
     traffic::{Daemon, FtpMode},
 };
@@ -22,7 +23,10 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 pub(super) fn cases_with_prefixes() -> Vec<Case> {
-    cases![a_guest_gets_a_64_with_no_configuration]
+    cases![
+        a_guest_gets_a_64_with_no_configuration,
+        a_routed_source_reaches_no_address_that_another_node_hides
+    ]
 }
 
 async fn tenant_vm(stage: &Stage<'_>, name: &str) -> Result<(Cluster, Guest)> {
@@ -114,4 +118,22 @@ async fn a_guest_gets_a_64_with_no_configuration(stage: &Stage<'_>) -> Result<()
     reaches(&outsider, own.ip, &own).await?;
     leaves_from(&vm.unbound(Family::IPv6), own.ip, &outsider).await?;
     tenant.says(&attachment, GUEST_CONFIGURED, Reason::GuestConfigured).await.map(drop)
+}
+
+/// No Node shows the address, and the guest's node knows no better way to it than its default route.
+async fn a_routed_source_reaches_no_address_that_another_node_hides(stage: &Stage<'_>) -> Result<()> {
+    let ((tenant, vm), other) = (tenant_vm(stage, "web").await?, stage.on_other_node());
+    let own = Peer::new(vm.hold(tenant.give_address(&vm, "public", whole_address(stage)).await?)?)?;
+    serves(&own, own.ip, &*stage.outsider()?).await?;
+    let hidden = PRIVATE.host(200).v6;
+    stage.ip(other.node, &format!("addr add {hidden}/128 dev eth0 nodad preferred_lft 0"))?;
+    stage.ip(stage.lab.router(), &format!("route add {hidden} via {}", other.node_ip()))?;
+    let target = Peer::new(other.node.at(hidden))?;
+    flows(&*stage.outsider()?, hidden, &target).await?;
+    eventually("the node denies the calls", async || {
+        blocks_both(&own, (hidden, OPEN), &target).await?;
+        ensure!(stage.mapping(own.ip)?.counters.drops.contains_key("DestinationDenied"));
+        Ok(())
+    })
+    .await
 }

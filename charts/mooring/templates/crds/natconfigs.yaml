@@ -51,6 +51,18 @@ spec:
                     rule: isCIDR(self)
                 maxItems: 16384
                 type: array
+              nodeAddresses:
+                description: >-
+                  The nodes' addresses that no Node shows, such as IPv6 ones in an IPv4-only
+                  cluster. No routed address may call them.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be a CIDR, such as 192.0.2.0/24 or 2001:db8::/64
+                    rule: isCIDR(self)
+                maxItems: 16384
+                type: array
               routedRanges:
                 description: Those of the routed classes. Only an address's own guest may send from it.
                 items:

@@ -99,6 +99,14 @@ spec:
                 default: false
                 description: Whether the agent has noticed a later restore than that.
                 type: boolean
+              otherAddresses:
+                description: >-
+                  The node's addresses outside the cluster's own ranges, while the cluster has a
+                  routed class.
+                items:
+                  type: string
+                maxItems: 64
+                type: array
               pod:
                 description: The agent's Pod, whose proxy leads to that port.
                 nullable: true
@@ -159,13 +167,12 @@ spec:
                   - namespace
                   type: object
                 type: array
-              suspendedPods:
-                default: 0
-                description: How many of the NATConfig's `suspendedPods` its kernel stops.
-                format: int64
-                maximum: 4294967295.0
-                minimum: 0.0
-                type: integer
+              suspensions:
+                default: ""
+                description: >-
+                  A digest of the NATConfig's `suspendedPods` and `blackholes`, as its kernel
+                  holds them. Empty if it holds none.
+                type: string
               uplinks:
                 default: []
                 description: The interfaces that face the outside.

@@ -138,10 +138,14 @@ async fn find_addresses(cluster: &Cluster, selector: &Selector) -> Result<Vec<IP
 }
 
 fn of_addresses(records: &[IPAddress], order: Option<Order>) -> Change {
-    let annotations = json!({
-        annotation::SUSPENDED: order.map(|it| it.reason),
-        annotation::BLACKHOLE: order.filter(|it| it.blackhole).map(|_| "true"),
-    });
+    let annotations = match order {
+        None => json!({ annotation::SUSPENDED: null, annotation::BLACKHOLE: null }),
+        // A new reason leaves a blackhole in place.
+        Some(Order { reason, blackhole: false }) => json!({ annotation::SUSPENDED: reason }),
+        Some(Order { reason, blackhole: true }) => {
+            json!({ annotation::SUSPENDED: reason, annotation::BLACKHOLE: "true" })
+        }
+    };
     let step =
         |it: &IPAddress| (it.spec.address.clone(), patch_metadata(it, json!({ "annotations": annotations })));
     Change {
@@ -157,12 +161,24 @@ fn named<'a>(namespaces: &'a [Namespace], name: &str) -> Result<&'a Namespace> {
     })
 }
 
+fn is_below(namespace: &Namespace, tenant: &str) -> bool {
+    namespace.labels().contains_key(&format!("{}{tenant}", label::TENANT))
+}
+
 /// A sub-tenant that was suspended in its own right keeps that suspension through its ancestor's.
 fn of_tenant(namespaces: &[Namespace], tenant: &str, order: Option<Order>) -> Result<Change> {
     let own = named(namespaces, tenant)?;
+    let is_suspended_ancestor = |other: &&Namespace| {
+        other.name_any() != tenant
+            && other.labels().contains_key(label::SUSPENDED)
+            && is_below(own, &other.name_any())
+    };
+    if let Some(ancestor) = namespaces.iter().find(is_suspended_ancestor).filter(|_| order.is_none()) {
+        bail!("{tenant} belongs to {}, which is suspended; resume that first", ancestor.name_any());
+    }
     let follows = |other: &&Namespace| match other.labels().get(label::SUSPENDED) {
         Some(cause) => cause == tenant,
-        None => order.is_some() && other.labels().contains_key(&format!("{}{tenant}", label::TENANT)),
+        None => order.is_some() && is_below(other, tenant),
     };
     let below = namespaces.iter().filter(|other| other.name_any() != tenant).filter(follows);
     let all = [own].into_iter().chain(below).collect_vec();
@@ -235,6 +251,8 @@ mod tests {
         let order = Order { reason: "spam", blackhole: false };
         assert_eq!(changed(None, Some(order)), "namespace a, namespace a-1");
         assert_eq!(changed(Some("a"), None), "namespace a, namespace a-1");
+        let both = [namespace("a", Some("a")), namespace("a-2", Some("a-2"))];
+        assert!(of_tenant(&both, "a-2", None).is_err_and(|it| it.to_string().contains("resume that first")));
     }
 
     #[test]

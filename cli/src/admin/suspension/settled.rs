@@ -1,6 +1,9 @@
 //! Whether the nodes do what the suspensions now say.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+};
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
@@ -57,43 +60,51 @@ pub(super) async fn obstacle(cluster: &Cluster, scope: &Scope) -> Result<Option<
             }
         }
     }
+    let mut unseen = None;
     match scope {
         Scope::Addresses(addresses) => {
-            let is_as_asked = |it: &Allocation| {
-                config.blackholes.contains(&it.net())
-                    == marked(annotation::BLACKHOLE).any(|other| other == *it)
-            };
-            if addresses.iter().all(is_as_asked) { Ok(None) } else { unanswered }
+            let blackholed: HashSet<_> = marked(annotation::BLACKHOLE).collect();
+            if addresses.iter().any(|it| config.blackholes.contains(&it.net()) != blackholed.contains(it)) {
+                return unanswered;
+            }
+            // A node that is down should hold up only what concerns it.
+            if !addresses.iter().any(|it| blackholed.contains(it)) {
+                return Ok(None);
+            }
         }
         Scope::Namespaces(names) => {
             let listed: HashSet<_> = config.suspended_pods.iter().map(|pod| pod.ip).collect();
             for name in names {
                 for pod in cluster.list_in::<Pod>(Some(name)).await? {
+                    let Some(ips) = own_ips(&pod) else { continue };
                     let wanted = is_suspended(&Workload::of_pod(&pod.metadata));
-                    if own_ips(&pod).any(|ip| listed.contains(&ip) != wanted) {
+                    if ips.iter().any(|ip| listed.contains(ip) != wanted) {
                         return unanswered;
                     }
+                    unseen =
+                        unseen.or((wanted && ips.is_empty()).then(|| format!("{name}/{}", pod.name_any())));
                 }
             }
-            let lags = |node: &NATNode| {
-                node.status.as_ref().is_none_or(|it| it.suspended_pods as usize != listed.len())
-            };
-            Ok(cluster.list::<NATNode>().await?.into_iter().find(lags).map(|node| silent(&node.name_any())))
         }
     }
+    let digest = config.suspensions_digest();
+    let lags = |node: &NATNode| node.status.as_ref().is_none_or(|it| it.suspensions != digest);
+    let lagging =
+        cluster.list::<NATNode>().await?.into_iter().find(lags).map(|node| silent(&node.name_any()));
+    // The kubelet shows no IP while a postStart hook runs, which may be for ever.
+    let unseen =
+        unseen.map(|pod| format!("pod {pod} shows no IP, so it cannot be stopped; delete it if that lasts"));
+    Ok(lagging.or(unseen.map(Obstacle::pending)))
 }
 
 fn silent(node: &str) -> Obstacle {
     Obstacle::pending(format!("the agent on {node} has not confirmed it"))
 }
 
-fn own_ips(pod: &Pod) -> impl Iterator<Item = std::net::IpAddr> {
-    let is_on_host = pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true));
-    let running = pod
-        .status
-        .iter()
-        .filter(move |it| !is_on_host && !matches!(it.phase.as_deref(), Some("Succeeded" | "Failed")));
-    running
-        .flat_map(|status| status.pod_ips.iter().flatten())
-        .filter_map(|entry| parse_address(&entry.ip).ok())
+/// `None` for a pod that has no network of its own: one on the host's, on no node yet, or at its end.
+fn own_ips(pod: &Pod) -> Option<Vec<IpAddr>> {
+    pod.spec.as_ref().filter(|spec| spec.host_network != Some(true))?.node_name.as_ref()?;
+    let status =
+        pod.status.as_ref().filter(|it| !matches!(it.phase.as_deref(), Some("Succeeded" | "Failed")))?;
+    Some(status.pod_ips.iter().flatten().filter_map(|entry| parse_address(&entry.ip).ok()).collect())
 }
