@@ -18,11 +18,8 @@ pub(crate) fn record(skb: &Skb, binding: &Binding, dropped: Option<Reason>) {
 #[inline(never)]
 fn copy(skb: &Skb, verdict: u32) {
     let len = skb.ip_len();
-    // The verifier must see both bounds on the very value that the helper gets.
-    let kept = core::hint::black_box(u64::from(len).min(SNAP_LEN as u64));
-    if !(1..=SNAP_LEN as u64).contains(&kept) {
-        return;
-    }
+    // The mask changes nothing, and shows the verifier that the length is from 1 to `SNAP_LEN`.
+    let kept = (core::hint::black_box((len as usize).min(SNAP_LEN) - 1) & (SNAP_LEN - 1)) + 1;
     // The agent notices a full ring, and says that packets are missing.
     let Some(mut entry) = TRACE.reserve::<Traced>(0) else { return };
     let traced = entry.as_mut_ptr();
