@@ -309,6 +309,7 @@ impl<'a> Scene<'a> {
             (format!("usage --since 1h {SERVICE} --as nobody"), "services/proxy"),
             (format!("usage --since 1h {SERVICE}/elsewhere"), "404"),
             (format!("usage --since 3d --until 2d {SERVICE}"), "no sample of Mooring's agents"),
+            (format!("usage --since 1h {SERVICE} --match 'job=\"other\"'"), "no sample of Mooring's agents"),
             (format!("usage --since 1h --until 2h {SERVICE}"), "must be before"),
             ("list -o csv".into(), "only usage"),
         ] {

@@ -306,7 +306,9 @@ impl<K: Kernel> Dataplane<K> {
         let replaced =
             unmatched(&self.in_netfilter, &plan.bindings, |old, new| old.tag.mark() == new.tag.mark());
         let mut stale_counts: BTreeSet<_> = replaced.map(|(&address, _)| address).collect();
-        stale_counts.extend(changes.remove.iter().filter_map(Element::balanced_holder).map(|it| it.0));
+        // An added one too, in case another program has deleted its element and left its counts.
+        let balanced = changes.remove.iter().chain(&changes.add).filter_map(Element::balanced_holder);
+        stale_counts.extend(balanced.map(|(address, _)| address));
         let counted = mem::take(&mut self.actual.tables.counts).into_keys();
         stale_counts.extend(counted.filter(|&address| !plan.serves(address)));
         if changes.is_empty() && stale_counts.is_empty() {

@@ -55,7 +55,13 @@ impl Bundle {
         ensure!(cluster.chosen_namespace.is_none(), "a bundle covers every namespace; leave out --namespace");
         let nodes: Vec<NATNode> = if_installed(cluster.list().await)?;
         let (nodes, others) = self.choose(nodes)?;
-        let pods: Vec<Pod> = cluster.list_where(ListParams::default().labels(OUR_PODS)).await?;
+        let mut pods: Vec<Pod> = cluster.list_where(ListParams::default().labels(OUR_PODS)).await?;
+        // A tenant can give its pods our label. Before any agent has reported, nothing tells them from ours.
+        let agents = nodes.iter().chain(&others).filter_map(|node| node.status.as_ref()?.pod.as_ref());
+        let homes = agents.map(|pod| &pod.namespace).unique().collect_vec();
+        pods.retain(|pod| {
+            homes.is_empty() || pod.metadata.namespace.as_ref().is_some_and(|it| homes.contains(&it))
+        });
 
         let now = Timestamp::now();
         let usual = || format!("mooring-bundle-{}.tar.gz", now.strftime("%Y%m%dT%H%M%SZ")).into();

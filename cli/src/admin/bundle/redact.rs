@@ -28,7 +28,8 @@ static SHAPES: LazyLock<[Regex; 5]> = LazyLock::new(|| {
     let name = r"(?i:token|secret|passw(?:or)?d|passphrase|credential|authorization|(?:api|access|private|client)[-_]?key)[\w-]*";
     let value = r#"\\".*?\\"|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|[^\s"',;&]+"#;
     [
-        r"(?s)(?<secret>-----BEGIN [A-Z0-9 ]+-----.*?(?:-----END [A-Z0-9 ]+-----|\z))",
+        // Only what can be part of a block, since a tenant can get the first line of one into a log.
+        r"(?<secret>-----BEGIN [A-Z0-9 ]+-----(?:[A-Za-z0-9+/=\s]|\\+[rn])*(?:-----END [A-Z0-9 ]+-----)?)",
         r"(?<secret>eyJ[\w-]+\.[\w-]+\.[\w-]*)",
         r"(?i:\b(?:bearer|basic) +)(?<secret>[\w.~+/=-]{6,})",
         r"://(?<secret>[^/\s@]+)@",
@@ -145,6 +146,7 @@ mod tests {
             ("got eyJhbGciOiJ9.eyJzdWIiOiJ9.c2ln-_ back", "got REDACTED back"),
             ("a -----BEGIN EC PRIVATE KEY-----\nMHcC\n-----END EC PRIVATE KEY----- b", "a REDACTED b"),
             ("cut -----BEGIN PRIVATE KEY-----\nMHcC", "cut REDACTED"),
+            ("{\"a\":\"-----BEGIN X-----\"}\n{\"b\":1}", "{\"a\":\"REDACTED\"}\n{\"b\":1}"),
             ("sent bearer abc.def to it", "sent bearer REDACTED to it"),
             ("Authorization: Basic YTpiYzpk", "Authorization: REDACTED REDACTED"),
             ("via http://ada:hunter2@proxy:3128/", "via http://REDACTED@proxy:3128/"),

@@ -1,13 +1,20 @@
 //! `usage`: the bytes that each tenant's addresses exchanged with the outside, from Prometheus.
 
+mod coverage;
 mod prometheus;
 mod tally;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
+use coverage::{Coverage, LONGEST_INTERVAL};
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+use mooring_api::nat::NATNode;
 use prometheus::Prometheus;
-use serde::{Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, from_value};
 use tally::{Grouping, LABELS, Row, Tally, WINDOW};
 
 use super::traffic;
@@ -21,7 +28,7 @@ const MAX_DAYS: i32 = 731;
 
 #[derive(clap::Args)]
 pub(crate) struct Usage {
-    /// The period's start, such as '2026-01-01 UTC', 'yesterday' or '30d'
+    /// The period's start, such as '2026-01-01 UTC', 'yesterday' or '30d'. With no zone, it is local time
     #[arg(long, value_parser = time::past, value_name = "TIME", allow_hyphen_values = true)]
     since: Period,
     /// The next period's start: a date's own day is left out
@@ -33,6 +40,9 @@ pub(crate) struct Usage {
     /// Its URL, or its Service as NAMESPACE/NAME:PORT with any /PATH
     #[arg(long, env = "MOORING_PROMETHEUS", hide_env_values = true, value_name = "URL|SERVICE")]
     prometheus: String,
+    /// Believe only the series with these PromQL matchers, such as 'job="mooring"'
+    #[arg(long = "match", value_name = "MATCHERS")]
+    matchers: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -55,8 +65,9 @@ impl Usage {
         );
         let prometheus =
             Prometheus::open(self.prometheus.parse().context("cannot use --prometheus")?, cluster)?;
-        let tally = measure(&prometheus, cluster.chosen_namespace.as_deref(), since, until).await?;
-        let report = Report { since, until, usage: tally.rows(self.by), warnings: tally.warnings() };
+        let matchers = self.matchers.as_deref().unwrap_or_default();
+        let (tally, warnings) = measure(&prometheus, cluster, matchers, since, until).await?;
+        let report = Report { since, until, usage: tally.rows(self.by), warnings };
         report.warnings.iter().for_each(|warning| output::note(&format!("Warning: {warning}")));
         if output.is_csv() {
             report.print_csv(self.by)
@@ -66,28 +77,47 @@ impl Usage {
     }
 }
 
-/// `namespace` must be an object's name, which needs no escaping.
+#[derive(Deserialize)]
+struct Agent {
+    #[serde(default)]
+    node: String,
+}
+
+/// Gives the warnings too. `matchers` narrow every query.
 async fn measure(
     prometheus: &Prometheus,
-    namespace: Option<&str>,
+    cluster: &Cluster,
+    matchers: &str,
     since: Timestamp,
     until: Timestamp,
-) -> Result<Tally> {
-    let tenant = namespace.map(|name| format!(", namespace=\"{name}\"")).unwrap_or_default();
+) -> Result<(Tally, Vec<String>)> {
+    // An object's name needs no escaping.
+    let tenant = cluster.chosen_namespace.iter().map(|name| format!("namespace=\"{name}\", ")).join("");
     let extremes = async |which: &str, end, length: SignedDuration| {
+        let range = format!(
+            "mooring_address_bytes_total{{scope=\"external\", {tenant}{matchers}}}[{}ms]",
+            length.as_millis()
+        );
+        // Anything that Prometheus scrapes can use this name, and must not be able to fail everyone's bill.
+        let query = format!("{which} by ({LABELS}) ({which}_over_time({range}) >= 0 < Inf)");
+        let samples = prometheus.query::<Value>(&query, end).await?.into_iter();
+        anyhow::Ok(samples.filter_map(|(labels, value)| Some((from_value(labels).ok()?, value))).collect())
+    };
+    let scraped = async |end, length: SignedDuration| {
         let range =
-            format!("mooring_address_bytes_total{{scope=\"external\"{tenant}}}[{}ms]", length.as_millis());
-        prometheus.query(&format!("{which} by ({LABELS}) ({which}_over_time({range}))"), end).await
+            format!("mooring_agent_info{{{matchers}}}[{}ms]", length.max(LONGEST_INTERVAL).as_millis());
+        let agents = prometheus.query(&format!("count by (node) (last_over_time({range}))"), end).await?;
+        anyhow::Ok(agents.into_iter().map(|(Agent { node }, _)| node).collect::<BTreeSet<_>>())
     };
-    let has_agents = async |end, length: SignedDuration| {
-        let query = format!("count(last_over_time(mooring_agent_info[{}ms]))", length.as_millis());
-        anyhow::Ok(!prometheus.query::<IgnoredAny>(&query, end).await?.is_empty())
-    };
-    let mut tally =
-        Tally::new(since, has_agents(since, WINDOW).await?, extremes("max", since, WINDOW).await?);
-    let mut is_scraped = false;
+    let remembers_start = !scraped(since, WINDOW).await?.is_empty();
+    let mut tally = Tally::new(since, remembers_start, extremes("max", since, WINDOW).await?);
+    let nodes = cluster.list::<NATNode>().await?;
+    let joined = nodes.iter().filter_map(|node| Some((node.name_any(), node.creation_timestamp()?.0)));
+    let (mut coverage, mut is_scraped) = (Coverage::new(joined.collect()), false);
     for (end, length) in tally::windows(since, until) {
-        is_scraped = is_scraped || has_agents(end, length).await?;
+        let nodes = scraped(end, length).await?;
+        is_scraped |= !nodes.is_empty();
+        coverage.add_window(end, &nodes);
         tally.add_highest(extremes("max", end, length).await?);
         if tally.needs_lowest() {
             tally.add_lowest(extremes("min", end, length).await?);
@@ -99,7 +129,8 @@ async fn measure(
         utc(since),
         utc(until)
     );
-    Ok(tally)
+    let warnings = coverage.warning().into_iter().chain(tally.warnings()).collect();
+    Ok((tally, warnings))
 }
 
 impl Report {
