@@ -8,7 +8,7 @@ use lab::{
     Lab,
     cluster::objects::{Edit, class},
     eventually,
-    network::addresses::BULK,
+    network::addresses::PUBLIC,
 };
 use mooring_api::nat::Datapath;
 use serde_json::json;
@@ -25,9 +25,11 @@ pub(crate) async fn run(rounds: usize) -> Result<Vec<Outcome>> {
     let (mut capped, mut neighbours) = (Vec::new(), Vec::new());
     for datapath in [Datapath::Ebpf, Datapath::Nftables] {
         let measure = async |lab: &Lab| {
-            let limited = class("capped", &[BULK.v4]).with("spec.limits.bitsPerSecond", CAP as u64);
-            lab.admin.apply(limited).await?;
-            let addresses = [server(lab, "capped").await?, server(lab, "public").await?];
+            let capped_class =
+                class("capped", &[PUBLIC.host(1).v4]).with("spec.limits.bitsPerSecond", CAP as u64);
+            lab.admin.apply(capped_class).await?;
+            lab.admin.apply(class("free", &[PUBLIC.host(2).v4])).await?;
+            let addresses = [server(lab, "capped").await?, server(lab, "free").await?];
             for direction in [Direction::In, Direction::Out] {
                 let samples: Vec<_> = (0..rounds).map(|_| sample(lab, addresses, direction)).try_collect()?;
                 let (variant, column) =
@@ -40,7 +42,13 @@ pub(crate) async fn run(rounds: usize) -> Result<Vec<Outcome>> {
             }
             Ok(())
         };
-        Lab::builder().without_cni_daemon().nodes(1).datapath(datapath).run(measure).await?;
+        Lab::builder()
+            .without_cni_daemon()
+            .without_default_class()
+            .nodes(1)
+            .datapath(datapath)
+            .run(measure)
+            .await?;
     }
     Ok(vec![
         Outcome { name: "rate-limit", unit: "% off the cap", score: Score::Cost, measurements: capped },

@@ -21,6 +21,14 @@ pub fn wants_all_of_ovn() -> bool {
     std::env::var_os(ALL_OF_OVN).is_some()
 }
 
+/// `cargo xtask test --all` sets this variable.
+pub const ALL_VARIANTS: &str = "MOORING_TEST_ALL";
+
+/// Whether a suite is to repeat its slow cases on every datapath and pod network.
+pub fn wants_all_variants() -> bool {
+    std::env::var_os(ALL_VARIANTS).is_some()
+}
+
 /// A lab that starts when its first case asks for it.
 pub struct SharedLab {
     builder: Builder,

@@ -21,7 +21,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use lab::{
     Builder, Cni, Lab,
-    shared::{SharedLab, block_on, wants_all_of_ovn},
+    shared::{SharedLab, block_on, wants_all_of_ovn, wants_all_variants},
 };
 use libtest_mimic::{Arguments, Trial};
 use mooring_api::nat::Datapath;
@@ -47,7 +47,7 @@ fn main() -> ExitCode {
 
 fn usual() -> Vec<Trial> {
     let venues = DATAPATHS.map(|it| Venue::new(it, Cni::Gateway, Lab::builder().nodes(NODES)));
-    let mut trials = behind_a_bridge(Datapath::Ebpf, Cni::Gateway);
+    let mut trials = Vec::new();
     for venue in &venues {
         trials.extend(moves(venue));
         trials.extend([
@@ -55,11 +55,15 @@ fn usual() -> Vec<Trial> {
             venue.shared(nodes::an_agent_may_write_only_its_own_nodes_objects),
         ]);
     }
+    let repeats = |datapath| datapath == Datapath::Ebpf || wants_all_variants();
     for venue in venues {
         trials.extend(outages(&venue));
-        trials.push(venue.alone(leader::killing_the_leader_amid_100_attachments_loses_and_duplicates_none));
+        if repeats(venue.datapath) {
+            trials
+                .push(venue.alone(leader::killing_the_leader_amid_100_attachments_loses_and_duplicates_none));
+        }
     }
-    for datapath in DATAPATHS {
+    for datapath in DATAPATHS.into_iter().filter(|&it| repeats(it)) {
         let venue = Venue::new(datapath, Cni::Ovn, Lab::builder());
         trials.extend([
             venue.shared(migrations::one_migration_may_follow_hard_on_another),
@@ -68,8 +72,11 @@ fn usual() -> Vec<Trial> {
     }
     let fresh = |datapath, lab| Venue::new(datapath, Cni::Gateway, lab);
     let cached = || Lab::builder().with_watch_cache();
+    if wants_all_variants() {
+        trials.push(fresh(Datapath::Ebpf, Lab::builder()).alone(restores::with_a_revision_bump));
+        trials.extend(behind_a_bridge(Datapath::Ebpf, Cni::Gateway));
+    }
     trials.extend([
-        fresh(Datapath::Ebpf, Lab::builder()).alone(restores::with_a_revision_bump),
         fresh(Datapath::Nftables, cached()).alone(restores::with_a_revision_bump),
         fresh(Datapath::Ebpf, cached()).alone(restores::without_a_revision_bump),
         fresh(Datapath::Nftables, Lab::builder()).alone(restores::under_a_running_api_server),

@@ -46,10 +46,13 @@ enum Profile {
 enum Task {
     /// Give a VM three addresses in a lab, and show traffic through them
     Demo,
-    /// Check format, lints and generated files, then run every test
+    /// Check format, lints and generated files, then run the tests
     Test {
         /// Run only the tests whose names contain this, and no checks
         filter: Option<String>,
+        /// Also repeat the slow cases on the other datapath and pod networks
+        #[arg(long)]
+        all: bool,
     },
     /// Run the packet rules, the moves and the takeover on real OVN
     TestOvn {
@@ -139,7 +142,7 @@ async fn run(Arguments { profile, task }: Arguments) -> Result<()> {
             build::everything()?;
             demo::run().await
         }
-        Task::Test { filter } => test::run(filter.as_deref()),
+        Task::Test { filter, all } => test::run(filter.as_deref(), all),
         Task::TestOvn { filter } => test::ovn(filter.as_deref()),
         Task::Bench { name, json, rounds } => {
             build::everything()?;

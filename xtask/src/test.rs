@@ -14,8 +14,9 @@ use xshell::{Shell, cmd};
 use crate::{build, generate, release, setup, trixie, ui};
 
 /// With a filter, runs only the tests whose names contain it, and no lints.
-pub(crate) fn run(filter: Option<&str>) -> Result<()> {
+pub(crate) fn run(filter: Option<&str>, all_variants: bool) -> Result<()> {
     let sh = build::shell()?;
+    let _all = all_variants.then(|| sh.push_env(lab::shared::ALL_VARIANTS, "1"));
     build::everything()?;
     build::test_objects(&sh)?;
     setup::prometheus(&sh)?;

@@ -17,7 +17,10 @@ mod restrictions;
 pub(crate) mod services;
 mod two_addresses;
 
-use lab::{Cni, shared::wants_all_of_ovn};
+use lab::{
+    Cni,
+    shared::{wants_all_of_ovn, wants_all_variants},
+};
 use libtest_mimic::Trial;
 use mooring_api::nat::Datapath;
 
@@ -124,8 +127,9 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     };
     let mut trials = on(Cni::Gateway, &[&all[..], &counters::cases_with_offloads()].concat());
     trials.extend(on(Cni::Ovn, if wants_all_of_ovn() { &all } else { &few }));
-    trials.extend(on(Cni::Veth, &everywhere));
-    trials.extend(on(Cni::Bridge, &everywhere));
+    for cni in [Cni::Veth, Cni::Bridge] {
+        trials.extend(on(cni, if wants_all_variants() { &everywhere } else { &few }));
+    }
     // Beside these two the agent chooses nftables, since eBPF would skip their network policy.
     if datapath == Datapath::Nftables {
         trials.extend(on(Cni::Cilium, &few));
