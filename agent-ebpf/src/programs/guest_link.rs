@@ -101,7 +101,9 @@ fn own_binding(skb: &Skb, address: [u16; 2]) -> Option<Tag> {
 #[inline(always)]
 pub(crate) fn handle_arp(skb: &Skb) -> Option<Verdict> {
     let mut arp: Arp = skb.load(ETHERNET_LEN).ok()?;
-    learn_mac(skb);
+    if guest(skb).is_some_and(|it| it.ipv4 == Address::v4(cast(arp.sender))) {
+        learn_mac(skb);
+    }
     let sender = own_binding(skb, arp.sender);
     sender.inspect(|&binding| hear(skb, binding));
     if cast::<_, u32>(arp.target) == cast(ROUTER_IPV4) {

@@ -15,6 +15,8 @@ use nix::{
 
 use crate::host::{Index, Mac};
 
+pub(super) const ALL_NODES_MAC: Mac = [0x33, 0x33, 0, 0, 0, 1];
+
 pub(super) struct PacketSocket(OwnedFd);
 
 impl PacketSocket {
@@ -64,17 +66,30 @@ pub(super) fn arp_request(mac: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Resul
 pub(super) fn neighbour_solicitation(mac: Mac, source: Ipv6Addr, target: Ipv6Addr) -> Result<Vec<u8>> {
     let [.., a, b, c] = target.octets();
     let solicited_node = [0xff, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0xff, a, b, c];
-    to_group(mac, source, solicited_node, Icmpv6Type::NeighborSolicitation, &target.octets())
+    let macs = [mac, [0x33, 0x33, 0xff, a, b, c]];
+    icmpv6(macs, source, solicited_node.into(), Icmpv6Type::NeighborSolicitation, &target.octets())
 }
 
-pub(super) fn to_all_nodes(mac: Mac, source: Ipv6Addr, kind: Icmpv6Type, body: &[u8]) -> Result<Vec<u8>> {
-    to_group(mac, source, Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1).octets(), kind, body)
+/// `macs` are the frame's source and destination.
+pub(super) fn to_all_nodes(
+    macs: [Mac; 2],
+    source: Ipv6Addr,
+    kind: Icmpv6Type,
+    body: &[u8],
+) -> Result<Vec<u8>> {
+    icmpv6(macs, source, Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1), kind, body)
 }
 
-fn to_group(mac: Mac, source: Ipv6Addr, group: [u8; 16], kind: Icmpv6Type, body: &[u8]) -> Result<Vec<u8>> {
-    let ([.., a, b, c, d], mut frame) = (group, Vec::new());
-    PacketBuilder::ethernet2(mac, [0x33, 0x33, a, b, c, d])
-        .ipv6(source.octets(), group, u8::MAX)
+fn icmpv6(
+    [from, to]: [Mac; 2],
+    source: Ipv6Addr,
+    group: Ipv6Addr,
+    kind: Icmpv6Type,
+    body: &[u8],
+) -> Result<Vec<u8>> {
+    let mut frame = Vec::new();
+    PacketBuilder::ethernet2(from, to)
+        .ipv6(source.octets(), group.octets(), u8::MAX)
         .icmpv6(kind)
         .write(&mut frame, body)?;
     Ok(frame)

@@ -8,12 +8,12 @@
 //! `tap0` is a veth. The cable stands for QEMU: a migration plugs it into another pod, and the guest
 //! keeps its carrier and its neighbours.
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use itertools::Itertools;
 
 use crate::{
-    Guest, Host, Lab,
+    Guest, Host, Lab, eventually,
     network::{
         addresses::Families,
         fabric::{add_address, bridge, filter_bridges, flag},
@@ -70,6 +70,27 @@ impl Lab {
         let guest = Guest { host, bridged: Some(bridged), ..pod };
         self.state().guests.insert(guest.name().into(), guest.clone());
         Ok(guest)
+    }
+}
+
+impl Guest {
+    fn launcher(&self) -> Result<&Host> {
+        Ok(&self.bridged.as_ref().context("the guest is behind no bridge")?.launcher)
+    }
+
+    /// Waits until the pod's bridge has made itself an address from a router advertisement.
+    pub async fn bridge_autoconfigures(&self) -> Result<()> {
+        let usable = format!("ip -6 addr show dev {BRIDGE} scope global dynamic -tentative");
+        eventually("the pod's bridge has an address", async || {
+            ensure!(!self.launcher()?.sh(&usable)?.is_empty());
+            Ok(())
+        })
+        .await
+    }
+
+    /// Has the pod's bridge send ARP for the guest, as before KubeVirt's DHCP server answers a renewal.
+    pub fn bridge_asks_for_guest(&self) -> Result<()> {
+        self.launcher()?.ip(&format!("neigh add {} dev {BRIDGE} use", self.addresses.v4)).map(drop)
     }
 }
 

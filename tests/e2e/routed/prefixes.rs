@@ -15,6 +15,8 @@ pub(super) fn cases() -> Vec<Case> {
         one_filter_covers_the_whole_prefix,
         a_guest_sends_from_no_prefix_but_its_own,
         a_withdrawn_prefix_is_deprecated_and_the_other_stays,
+        the_pods_bridge_is_not_taken_for_a_guest_that_is_slow_to_configure,
+        the_pods_bridge_is_not_taken_for_the_guest_by_its_arp,
     ]
 }
 
@@ -43,7 +45,16 @@ async fn guest_with<const N: usize>(
     lengths: [u8; N],
     grant: Grant,
 ) -> Result<(Workload, [IpNet; N])> {
-    let (mut vm, mut prefixes) = (stage.guest().await?, [IpNet::default(); N]);
+    give_prefixes(stage, stage.guest().await?, lengths, grant).await
+}
+
+async fn give_prefixes<const N: usize>(
+    stage: &Stage<'_>,
+    mut vm: Workload,
+    lengths: [u8; N],
+    grant: Grant,
+) -> Result<(Workload, [IpNet; N])> {
+    let mut prefixes = [IpNet::default(); N];
     for (index, length) in lengths.into_iter().enumerate() {
         prefixes[index] = unused(stage, length)?;
         vm.add(prefixes[index].addr(), grant.clone());
@@ -96,6 +107,32 @@ async fn a_withdrawn_prefix_is_deprecated_and_the_other_stays(stage: &Stage<'_>)
     })
     .await?;
     cannot_pose_as(&kept, &[withdrawn.ip], &outsider).await
+}
+
+/// The bridge takes an address from the advertisement too, and would answer a probe for everyone.
+async fn the_pods_bridge_is_not_taken_for_a_guest_that_is_slow_to_configure(stage: &Stage<'_>) -> Result<()> {
+    let vm = stage.guest().await?;
+    vm.host.sysctl("ipv6/conf/eth0/accept_ra", "0")?;
+    let (vm, [prefix]) = give_prefixes(stage, vm, [64], whole()).await?;
+    vm.guest.bridge_autoconfigures().await?;
+    let probes = vm.host.tally("eth0", "icmpv6 type echo-request")?;
+    eventually("the agent goes on probing", async || {
+        ensure!(probes.count()? >= 2, "it has stopped, though the guest has not answered");
+        Ok(())
+    })
+    .await?;
+    let own = Peer::new(vm.guest.hold(nth(prefix, 1))?)?;
+    reaches(&*stage.outsider()?, own.ip, &own).await
+}
+
+async fn the_pods_bridge_is_not_taken_for_the_guest_by_its_arp(stage: &Stage<'_>) -> Result<()> {
+    let ((vm, [prefix]), outsider) = (guest_with(stage, [64], whole()).await?, stage.outsider()?);
+    let own = Peer::new(vm.guest.autoconfigures(prefix).await?)?;
+    leaves_from(&own, own.ip, &outsider).await?;
+    let requests = vm.host.tally("eth0", "arp saddr ip 169.254.75.10")?;
+    vm.guest.bridge_asks_for_guest()?;
+    requests.reaches(1).await?;
+    reaches(&outsider, own.ip, &own).await
 }
 
 async fn a_guest_configures_itself_while_the_agent_is_stopped(stage: &Stage<'_>) -> Result<()> {

@@ -21,7 +21,7 @@ use tracing::debug;
 use super::Object;
 use crate::{
     datapath::frames::{self, PacketSocket},
-    host::Index,
+    host::{Index, Mac},
     plan::{Guest, Plan},
 };
 
@@ -33,7 +33,7 @@ const PROBE_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Guests {
     guests: HashMap<MapData, Index, layout::Guest>,
-    macs: HashMap<MapData, Index, [u8; 6]>,
+    macs: HashMap<MapData, Index, Mac>,
     heard: LpmTrie<MapData, Tag, u8>,
     socket: PacketSocket,
     /// Each guest as it was last greeted, and when.
@@ -76,13 +76,21 @@ impl Guests {
                 self.send(veth, &entry.advertisement[..entry.advertisement_len as usize]);
                 // The answer for a pod IP shows the guest's MAC before it has any routed address.
                 let pod_ip = guest.pod_ips.iter().filter(|it| it.is_ipv4()).map(|&it| Allocation::from(it));
+                let recipient = self.recipient(veth, guest);
                 for allocation in pod_ip.chain(unheard) {
-                    self.send(veth, &probe(allocation)?);
+                    probe(allocation, recipient)?.inspect(|frame| self.send(veth, frame));
                 }
             }
             unconfigured.extend(self.unheard(plan, &allocations).into_iter().map(Allocation::first));
         }
         Ok(unconfigured)
+    }
+
+    /// The MAC to which a question for all nodes may go. A VM's pod has a bridge, which takes addresses from
+    /// advertisements too, and would be mistaken for the guest if it answered. Such a pod always has IPv4.
+    fn recipient(&self, veth: Index, guest: &Guest) -> Option<Mac> {
+        let may_have_bridge = guest.pod_ips.iter().any(IpAddr::is_ipv4);
+        self.macs.get(&veth, 0).ok().or((!may_have_bridge).then_some(frames::ALL_NODES_MAC))
     }
 
     fn unheard(&self, plan: &Plan, allocations: &[Allocation]) -> Vec<Allocation> {
@@ -163,7 +171,7 @@ fn advertisement(router_lifetime: u16, options: &[u8]) -> Result<Vec<u8>> {
     let bytes5to8 = [0, LOW_PREFERENCE, high, low];
     let kind = Icmpv6Type::Unknown { type_u8: icmpv6::ROUTER_ADVERTISEMENT, code_u8: 0, bytes5to8 };
     let body = [&UNSPECIFIED_TIMERS[..], &SOURCE_MAC_OPTION, &ROUTER_MAC, options].concat();
-    frames::to_all_nodes(ROUTER_MAC, IPV6_GATEWAY, kind, &body)
+    frames::to_all_nodes([ROUTER_MAC, frames::ALL_NODES_MAC], IPV6_GATEWAY, kind, &body)
 }
 
 /// Offers a prefix's first /64 for SLAAC. It is not on-link, so the guest sends everything to its router.
@@ -173,21 +181,17 @@ fn prefix_option(first: Address, lifetime: u16) -> Vec<u8> {
     [&[3, 4, 64, AUTONOMOUS][..], &lifetime, &lifetime, &[0; 4], bytemuck::bytes_of(&first)].concat()
 }
 
-/// A frame that a guest answers from the address, if it holds it.
-fn probe(allocation: Allocation) -> Result<Vec<u8>> {
+/// A frame that a guest answers from the address, if it holds it. A prefix has none without a `recipient`.
+fn probe(allocation: Allocation, recipient: Option<Mac>) -> Result<Option<Vec<u8>>> {
     match allocation.first() {
-        IpAddr::V4(address) => frames::arp_request(ROUTER_MAC, IPV4_GATEWAY, address),
+        IpAddr::V4(address) => frames::arp_request(ROUTER_MAC, IPV4_GATEWAY, address).map(Some),
         // Nobody knows which address of its prefix the guest has taken, but it answers a neighbour in it from that one.
         IpAddr::V6(first) if allocation.prefix_length().is_some() => {
             let echo = Icmpv6Type::EchoRequest(IcmpEchoHeader { id: 0, seq: 0 });
-            frames::to_all_nodes(
-                ROUTER_MAC,
-                Ipv6Addr::from_bits(first.to_bits() | u128::from(u64::MAX - 1)),
-                echo,
-                &[],
-            )
+            let neighbour = Ipv6Addr::from_bits(first.to_bits() | u128::from(u64::MAX - 1));
+            recipient.map(|mac| frames::to_all_nodes([ROUTER_MAC, mac], neighbour, echo, &[])).transpose()
         }
-        IpAddr::V6(address) => frames::neighbour_solicitation(ROUTER_MAC, IPV6_GATEWAY, address),
+        IpAddr::V6(address) => frames::neighbour_solicitation(ROUTER_MAC, IPV6_GATEWAY, address).map(Some),
     }
 }
 

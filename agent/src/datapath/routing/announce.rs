@@ -125,7 +125,12 @@ fn announcement(address: IpAddr, mac: Mac) -> Result<Vec<u8>> {
             let [a, b, c, d, e, f] = mac;
             let link_local = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f];
             let body = [&address.octets()[..], &TARGET_MAC_OPTION, &mac].concat();
-            frames::to_all_nodes(mac, link_local.into(), Icmpv6Type::NeighborAdvertisement(header), &body)
+            frames::to_all_nodes(
+                [mac, frames::ALL_NODES_MAC],
+                link_local.into(),
+                Icmpv6Type::NeighborAdvertisement(header),
+                &body,
+            )
         }
     }
 }
