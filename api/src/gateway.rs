@@ -1,11 +1,11 @@
-//! The Gateway API's Gateway, as far as addresses go.
+//! The Gateway API's Gateway, as far as addresses and listeners go.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference};
 use kube::{CustomResource, Resource};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::keys::annotation::ADDRESS_CHOICES;
+use crate::{condition::Condition, keys::annotation::ADDRESS_CHOICES};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize)]
 #[kube(
@@ -13,11 +13,81 @@ use crate::keys::annotation::ADDRESS_CHOICES;
     version = "v1",
     kind = "Gateway",
     namespaced,
+    status = "GatewayStatus",
     schema = "disabled"
 )]
 pub struct GatewaySpec {
+    #[serde(default)]
+    pub listeners: Vec<Listener>,
     #[serde(flatten)]
     fields: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Listener {
+    pub name: String,
+    pub port: u16,
+    /// Such as `HTTPS`. A Gateway's controller may define more.
+    pub protocol: String,
+    pub hostname: Option<String>,
+    pub tls: ListenerTls,
+    pub allowed_routes: AllowedRoutes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ListenerTls {
+    pub mode: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AllowedRoutes {
+    pub namespaces: RouteNamespaces,
+    /// Empty means the usual kind of the listener's protocol.
+    pub kinds: Vec<RouteKind>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteNamespaces {
+    pub from: FromNamespaces,
+    pub selector: Option<LabelSelector>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum FromNamespaces {
+    #[default]
+    Same,
+    All,
+    Selector,
+    #[serde(other)]
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RouteKind {
+    pub kind: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GatewayStatus {
+    pub addresses: Vec<GatewayAddress>,
+    pub conditions: Vec<Condition>,
+    pub listeners: Vec<ListenerStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GatewayAddress {
+    pub value: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ListenerStatus {
+    pub name: String,
+    pub conditions: Vec<Condition>,
 }
 
 impl Gateway {

@@ -83,7 +83,11 @@ pub mod annotation {
     pub const FAILOVER: &str = "local.sdn.cozystack.io/failover";
     /// On a claim that was minted and then detached: the name of its attachment, by which the plugin still knows it.
     pub const NAME: &str = "local.sdn.cozystack.io/name";
-    /// On an EndpointSlice of ours: stands for its contents.
+    /// On a Namespace: the domains under which its attachments may use hostnames, separated by commas.
+    pub const DOMAINS: &str = "local.sdn.cozystack.io/domains";
+    /// On a Namespace: the Gateway of its attachments that name none, as `NAME` or `NAMESPACE/NAME`.
+    pub const GATEWAY: &str = "local.sdn.cozystack.io/gateway";
+    /// On an EndpointSlice or a route of ours: stands for its contents.
     pub const DIGEST: &str = "local.sdn.cozystack.io/digest";
     /// How the annotations of external-dns start.
     pub const EXTERNAL_DNS: [&str; 2] = ["external-dns.alpha.kubernetes.io/", "external-dns.kubernetes.io/"];
@@ -134,6 +138,10 @@ pub mod label {
     pub const SUSPENDED: &str = "local.sdn.cozystack.io/suspended";
     /// On a Namespace of Cozystack, followed by the namespace of each of its ancestors.
     pub const TENANT: &str = "tenant.cozystack.io/";
+    /// On a Namespace of Cozystack: the tenant's domain.
+    pub const HOST: &str = "namespace.cozystack.io/host";
+    /// On a Namespace of Cozystack: the namespace of the tenant's Gateway, which may be an ancestor's.
+    pub const GATEWAY_OWNER: &str = "namespace.cozystack.io/gateway";
     /// On a Node: `"true"` has its agent replace cozy-proxy there.
     pub const TAKEOVER: &str = "local.sdn.cozystack.io/takeover";
     /// On a Node: keeps it from announcing load-balanced addresses.

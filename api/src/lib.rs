@@ -16,6 +16,7 @@ mod family;
 pub mod filter;
 pub mod gateway;
 pub mod history;
+pub mod hostname;
 pub mod inspect;
 pub mod keys;
 pub mod limits;

@@ -81,6 +81,16 @@ pub enum Reason {
     ClaimMinted,
     Rendered,
     Withdrawn,
+    // Attachments to a Gateway
+    HostnameNotAllowed,
+    HostnameInUse,
+    ListenerInUse,
+    RouteKindUnavailable,
+    GatewayNotFound,
+    NoMatchingListener,
+    WaitingForGateway,
+    RouteNotAccepted,
+    GatewayNotProgrammed,
     // Placement
     Programmed,
     WaitingForBackend,

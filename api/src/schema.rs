@@ -35,6 +35,20 @@ pub(crate) struct WrittenCidr;
 }]))]
 pub(crate) struct GoDuration;
 
+// Text that `hostname::Hostname` accepts.
+#[derive(JsonSchema)]
+#[schemars(with = "String", extend("maxLength" = 254, "x-kubernetes-validations" = [{
+    "rule": "!self.contains('*')",
+    "message": "may not be a wildcard: make one attachment for each hostname",
+}, {
+    "rule": "self.contains('*') || (self.trim() + (self.trim().endsWith('.') ? '' : '.')).matches('^([a-zA-Z0-9]([-a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])+$')",
+    "message": "must be a DNS name such as shop.example.org, in punycode if it is not ASCII",
+}, {
+    "rule": "(self.trim() + '..').lowerAscii().replace('...', '..') == (oldSelf.trim() + '..').lowerAscii().replace('...', '..')",
+    "message": "hostname is immutable: create another attachment",
+}]))]
+pub(crate) struct WrittenHostname;
+
 // The quantities that mean the same to Kubernetes and to `restrictions::Rate`.
 pub(crate) struct Rate;
 

@@ -35,10 +35,15 @@ impl Suspensions {
         self.tenant.is_none() && self.vms.is_empty()
     }
 
+    /// What to tell the tenant of this namespace, if all of it is suspended.
+    pub fn tenant_notice(&self, namespace: &str) -> Option<String> {
+        Some(format!("an admin has suspended the namespace {namespace}: {:?}", self.tenant.as_ref()?))
+    }
+
     /// What to tell the owner of a workload of this namespace, if it is suspended.
     pub fn notice(&self, Workload { kind, namespace, name, .. }: &Workload) -> Option<String> {
-        if let Some(reason) = &self.tenant {
-            return Some(format!("an admin has suspended the namespace {namespace}: {reason:?}"));
+        if self.tenant.is_some() {
+            return self.tenant_notice(namespace);
         }
         let reason = self.vms.get(name).filter(|_| *kind == WorkloadKind::VirtualMachineInstance)?;
         Some(format!("an admin has suspended the VM {name}: {reason:?}"))

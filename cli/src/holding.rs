@@ -65,11 +65,10 @@ impl Inventory {
         let attached = self.attachments.iter().map(|attachment| {
             let owner = Some((key(&attachment.metadata).0, attachment.uid()));
             let status = attachment.status.as_ref();
-            let claim =
-                match attachment.spec.load_balancer.claim_name.as_deref().filter(|name| !name.is_empty()) {
-                    Some(name) => claim_named(&attachment.metadata, name),
-                    None => kept(minted.get(&owner), status.map(|status| &status.claim_name)),
-                };
+            let claim = match attachment.spec.named_claim() {
+                Some(name) => claim_named(&attachment.metadata, name),
+                None => kept(minted.get(&owner), status.map(|status| &status.claim_name)),
+            };
             let service = kept(rendered.get(&owner), status.map(|status| &status.service_name));
             Holding { claim, attachment: Some(attachment), service }
         });

@@ -106,7 +106,7 @@ pub(crate) fn attachment_conditions(attachment: &EndpointAttachment) -> &[Condit
 
 pub(crate) fn of_attachment(attachment: &EndpointAttachment) -> Option<Obstacle> {
     // A load-balanced attachment has `Programmed` only while it fails.
-    let is_programmed_too = attachment.spec.load_balancer.method.is_some()
+    let is_programmed_too = attachment.spec.method().is_some()
         || condition::find(attachment_conditions(attachment), PROGRAMMED).is_some();
     let types: &[_] =
         if is_programmed_too { &[RESOLVED, PROVISIONED, PROGRAMMED] } else { &[RESOLVED, PROVISIONED] };

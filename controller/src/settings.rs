@@ -122,8 +122,9 @@ impl Settings {
             Kind::ClassCrd | Kind::Allowance => self.ledger,
             Kind::Attachment => provisions || self.placement || self.attachments,
             Kind::AttachmentCrd | Kind::Release | Kind::Vm => self.attachments,
+            Kind::HttpRoute | Kind::TlsRoute | Kind::TcpRoute => self.attachments,
             Kind::Definition => self.attachments && !self.guards.is_empty(),
-            Kind::Namespace => self.ledger || provisions || self.placement,
+            Kind::Namespace => self.ledger || provisions || self.placement || self.attachments,
             Kind::Service | Kind::Gateway | Kind::ServiceCidr | Kind::BetaServiceCidr => {
                 provisions || self.placement || self.attachments
             }
@@ -145,6 +146,7 @@ impl Settings {
             Kind::ServiceCidr | Kind::BetaServiceCidr => false,
             Kind::Subnet | Kind::EgressGateway | Kind::CalicoPool | Kind::CiliumNode => false,
             Kind::Gateway | Kind::MetalLbPool | Kind::CiliumPool => false,
+            Kind::HttpRoute | Kind::TlsRoute | Kind::TcpRoute => false,
             _ => self.watches(kind),
         }
     }

@@ -195,7 +195,7 @@ impl Scene<'_> {
                 .list::<EndpointAttachment>()
                 .await?
                 .into_iter()
-                .filter_map(|it| it.spec.load_balancer.class_name);
+                .filter_map(|it| it.spec.load_balancer?.class_name);
             ensure!(!claims.chain(attachments).any(|class| class == "fwe"));
             Ok(())
         })

@@ -84,6 +84,14 @@ spec:
       reason: Forbidden
 ---
 {{ include "mooring.binding" (dict "root" . "name" "plain-references" "spec" (dict "validationActions" (list "Deny"))) }}
+{{- /* Some platforms let a tenant make or edit its own Namespace. */}}
+{{- $key := printf "%s/domains" $group }}
+{{- include "mooring.fence" (dict
+  "root" . "name" "domains" "group" "" "resource" "namespaces, namespaces/status, namespaces/finalize"
+  "exempt" "authorizer.group('').resource('namespaces').check('patch').allowed()"
+  "fenced" (dict $key (printf $annotation $key) "namespace.cozystack.io/host" ".metadata.?labels[?'namespace.cozystack.io/host']")
+  "fix" "ask an admin for a domain"
+  "validationActions" (list "Deny")) }}
 {{- end }}
 
 {{- with .Values.admissionPolicy }}

@@ -32,7 +32,7 @@ rules:
     resourceNames: [endpointattachments.local.sdn.cozystack.io, ipaddressclasses.local.sdn.cozystack.io]
     verbs: [get, list, watch]
   {{- end }}
-  {{- if or $ledger $provisions $placement }}
+  {{- if or $ledger $provisions $placement $attachments }}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   {{- end }}
   {{- if or $ledger $provisions }}
@@ -72,6 +72,7 @@ rules:
   {{- if $attachments }}
   - {apiGroups: [""], resources: [services], verbs: [create, patch, delete]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, create, patch]}
+  - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes, tlsroutes, tcproutes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get, list, watch]}
   - {apiGroups: [cozystack.io], resources: [applicationdefinitions], verbs: [list, watch]}
   - {apiGroups: [helm.toolkit.fluxcd.io], resources: [helmreleases], verbs: [get, list, watch]}

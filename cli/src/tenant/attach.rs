@@ -117,7 +117,7 @@ impl Attach {
                         !self.new,
                         "{address} is reserved already; leave out --new, or choose another name"
                     );
-                    spec.load_balancer.claim_name = Some(claim.name_any());
+                    spec.load_balancer.get_or_insert_default().claim_name = Some(claim.name_any());
                     known_as(claim)
                 }
                 holding => bail!("{address} is in use by {}; take it from there first", holding.title()),
@@ -169,8 +169,8 @@ impl Attach {
     /// The same command again changes nothing, and another must say that it means to.
     fn amend(&self, present: &EndpointAttachment, mut wanted: EndpointAttachment) -> Result<Vec<Step>> {
         let address = &self.address;
-        let old = &present.spec.load_balancer;
-        let new = &mut wanted.spec.load_balancer;
+        let old = settings::of(&present.spec, address)?;
+        let new = wanted.spec.load_balancer.get_or_insert_default();
         ensure!(
             present.spec.application_ref == wanted.spec.application_ref,
             "{address} is attached to {}; use `kubectl mooring move`",

@@ -180,12 +180,12 @@ impl Move {
         match arrival.await {
             Err(refusal) if creation.is_some() && !refusal.is::<TimedOut>() && !refusal.is::<Gone>() => {
                 let origin = title(&old.spec.application_ref);
-                let claim = &old.spec.load_balancer.claim_name;
+                let claim = old.spec.named_claim();
                 let outcome = match self.put_back(cluster, &new, &old).await {
                     Ok(()) => format!("the move failed, and {} is back on {origin}", self.address),
                     Err(error) => format!(
                         "the move failed, as did the way back ({error:#}), but claim {} keeps the address",
-                        claim.as_deref().unwrap_or_default()
+                        claim.unwrap_or_default()
                     ),
                 };
                 Err(refusal.context(outcome))
@@ -227,9 +227,9 @@ impl Move {
         );
 
         let mut kept = present.spec.clone();
-        kept.load_balancer.class_name = None;
-        kept.load_balancer.claim_name = Some(claim.name_any());
-        let spec = self.target.find(inventory)?.spec(kept.load_balancer.clone())?;
+        let settings = kept.load_balancer.get_or_insert_default();
+        (settings.class_name, settings.claim_name) = (None, Some(claim.name_any()));
+        let spec = self.target.find(inventory)?.spec(settings.clone())?;
         let is_there = spec.application_ref == kept.application_ref && spec.endpoint == kept.endpoint;
         Ok(Replacement {
             removal: if is_there { Vec::new() } else { take_off(&holding, present) },

@@ -95,7 +95,7 @@ impl Endpoint {
     }
 
     pub(super) fn of_attachment(spec: &EndpointAttachmentSpec, services: &[Service]) -> Self {
-        Self::new(spec.application_ref.clone(), spec.endpoint.clone().map(|it| it.service_name), services)
+        Self::new(spec.application_ref.clone(), spec.service_name().map(String::from), services)
     }
 
     /// A number in `ports` opens each protocol that the endpoint has on it. Gives those, unless that is TCP alone.
@@ -126,8 +126,12 @@ impl Endpoint {
         filter.clone().with_entries(filter.ports.into_iter().map(PortRule::from).chain(filter.rules))?;
         Ok(EndpointAttachmentSpec {
             application_ref: self.application.clone(),
-            endpoint: self.service.clone().map(|service_name| attachment::Endpoint { service_name }),
-            load_balancer,
+            endpoint: self
+                .service
+                .clone()
+                .map(|name| attachment::Endpoint { service_name: Some(name), route_name: None }),
+            load_balancer: Some(load_balancer),
+            gateway: None,
         })
     }
 }

@@ -114,7 +114,7 @@ fn have_one_guest(a: &Holding, b: &Holding) -> bool {
 /// The routed IPv4 address that the guest's own flows are to leave from: the one marked `Primary`, else the oldest.
 /// There is none if a translated address is marked so.
 fn source(holdings: &[&Holding]) -> Option<Allocation> {
-    let egress = |holding: &Holding| holding.attachment.and_then(|it| it.spec.load_balancer.egress);
+    let egress = |holding: &Holding| holding.attachment.and_then(|it| it.spec.egress());
     let ipv4 = |holding: &Holding| holding.addresses().into_iter().find(|it| it.first().is_ipv4());
     let willing = holdings.iter().filter(|holding| match egress(holding) {
         Some(Egress::Primary) => ipv4(holding).is_some(),

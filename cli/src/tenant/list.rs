@@ -131,8 +131,8 @@ impl Row {
                 .is_some_and(|it| condition::is_true(progress::service_conditions(it), EGRESS_PRIMARY)),
             status,
             message,
-            admits: attachment.map(|attachment| admits(&attachment.spec.load_balancer)),
-            settings: attachment.map(|attachment| attachment.spec.load_balancer.clone()),
+            admits: attachment.and_then(|it| it.spec.load_balancer.as_ref()).map(admits),
+            settings: attachment.and_then(|it| it.spec.load_balancer.clone()),
         }
     }
 }

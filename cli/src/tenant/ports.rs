@@ -73,7 +73,7 @@ impl Ports {
         let address = &self.address;
         let present = detach::attachment(&inventory.find(address, namespace)?)?
             .with_context(|| format!("{address} is not attached; use `kubectl mooring attach`"))?;
-        let mut wanted = present.spec.load_balancer.clone();
+        let mut wanted = settings::of(&present.spec, address)?.clone();
         ensure!(
             wanted.method.is_some(),
             "{address} is load-balanced; give all its ports to `kubectl mooring attach --overwrite`"
@@ -103,7 +103,7 @@ impl Ports {
         let mut patch = settings::patch(&present.spec, &spec);
         // A merge patch replaces whole lists, which must not undo another's change.
         patch["metadata"]["resourceVersion"] = present.resource_version().into();
-        let is_same = settings::filter(&spec.load_balancer) == before;
+        let is_same = settings::filter(settings::of(&spec, address)?) == before;
         Ok((
             present.name_any(),
             (!is_same).then(|| Step::new(Action::Patch(patch), present)).into_iter().collect(),

@@ -31,7 +31,7 @@ impl Primary {
         let chosen = detach::attachment(&holding)?
             .with_context(|| format!("{address} is not attached; attach it first"))?;
         ensure!(
-            chosen.spec.load_balancer.method.is_some(),
+            chosen.spec.method().is_some(),
             "{address} is load-balanced, so nothing leaves from it; attach it with --port or --whole-ip"
         );
         ensure!(
@@ -74,7 +74,7 @@ pub(super) fn other_primaries<'a>(inventory: &'a Inventory, chosen: &Holding) ->
     let alike =
         holdings.filter(|other| families(other).iter().any(|family| families(chosen).contains(family)));
     let is_other_primary = |other: &&EndpointAttachment| {
-        other.spec.load_balancer.egress == Some(Egress::Primary)
+        other.spec.egress() == Some(Egress::Primary)
             && chosen
                 .attachment
                 .is_some_and(|it| it != *other && it.spec.application_ref == other.spec.application_ref)

@@ -67,6 +67,16 @@ pub(super) fn filter(settings: &LoadBalancer) -> Filter {
     }
 }
 
+/// The settings of the attachment that the user has called `name`, which must have an address of its own.
+pub(super) fn of(
+    spec: &EndpointAttachmentSpec,
+    name: impl std::fmt::Display,
+) -> anyhow::Result<&LoadBalancer> {
+    let refusal =
+        || anyhow::anyhow!("{name} is a hostname on a shared Gateway, and has no address of its own");
+    spec.load_balancer.as_ref().ok_or_else(refusal)
+}
+
 /// The merge patch from one spec to another.
 pub(super) fn patch(old: &EndpointAttachmentSpec, new: &EndpointAttachmentSpec) -> Value {
     let mut spec = json!(new);
@@ -79,7 +89,8 @@ pub(super) fn patch(old: &EndpointAttachmentSpec, new: &EndpointAttachmentSpec) 
 /// Says what changes to attachments let in that was kept out on purpose.
 pub(super) fn warn_of_widening(steps: &[Step]) {
     for (old, new) in steps.iter().filter_map(Step::before_and_after::<EndpointAttachment>) {
-        for widening in widenings(&filter(&old.spec.load_balancer), &filter(&new.spec.load_balancer)) {
+        let (Some(old), Some(new)) = (&old.spec.load_balancer, &new.spec.load_balancer) else { continue };
+        for widening in widenings(&filter(old), &filter(new)) {
             output::note(&format!("Warning: {widening}."));
         }
     }

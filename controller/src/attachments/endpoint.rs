@@ -1,11 +1,11 @@
-//! What an attachment publishes: a Service's pods, a VM, or one pod.
+//! What an attachment publishes: a Service's pods, a VM, one pod, or an HTTPRoute's backends.
 
-use k8s_openapi::api::core::v1::ServicePort;
-use mooring_api::attachment::PLACEHOLDER_PORT;
+use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
+use mooring_api::{Reason, attachment::PLACEHOLDER_PORT, filter::Protocol};
 
 use crate::{
-    decision::Context,
-    index::{LAUNCHER_LABEL, Pod, Row, Service, Vm},
+    decision::{Context, Problem},
+    index::{HttpRoute, LAUNCHER_LABEL, Pod, Row, Service, Vm},
 };
 
 #[derive(Clone, Copy)]
@@ -13,6 +13,7 @@ pub(super) enum Endpoint<'a> {
     Service(&'a Row<Service>),
     Vm(&'a Row<Vm>),
     Pod(&'a Row<Pod>),
+    Route(&'a Row<HttpRoute>),
 }
 
 impl<'a> Endpoint<'a> {
@@ -21,6 +22,22 @@ impl<'a> Endpoint<'a> {
             Self::Service(it) => format!("Service {}", it.meta.key.name()),
             Self::Vm(it) => format!("VirtualMachine {}", it.meta.key.name()),
             Self::Pod(it) => format!("Pod {}", it.meta.key.name()),
+            Self::Route(it) => format!("HTTPRoute {}", it.meta.key.name()),
+        }
+    }
+
+    pub(super) fn nothing_to_publish(self, why: &str) -> Problem {
+        Problem::new(Reason::NothingToPublish, format!("{} {why}", self.title()))
+    }
+
+    /// Whether a Service of ours can stand for it.
+    pub(super) fn check_selector(self) -> Result<(), Problem> {
+        match self {
+            Self::Service(service) if !service.selector.is_empty() => Ok(()),
+            Self::Vm(_) | Self::Pod(_) => Ok(()),
+            _ => {
+                Err(self.nothing_to_publish("has no selector; name one that selects the application's pods"))
+            }
         }
     }
 
@@ -40,7 +57,7 @@ impl<'a> Endpoint<'a> {
                 let running = cx.index.vmis.get(&vm.meta.key).map_or("stopped", |vmi| &vmi.meta.uid);
                 vec![(LAUNCHER_LABEL.into(), running.into())]
             }
-            Self::Pod(_) => Vec::new(),
+            Self::Pod(_) | Self::Route(_) => Vec::new(),
         }
     }
 
@@ -49,6 +66,22 @@ impl<'a> Endpoint<'a> {
             Self::Service(service) => cx.index.pods_behind(service),
             Self::Vm(vm) => cx.index.launchers_of(&vm.meta.key),
             Self::Pod(pod) => cx.index.running_pod(&pod.meta.key),
+            Self::Route(route) => {
+                let services =
+                    route.backends().filter_map(|name| cx.index.services.get(&route.meta.key.sibling(name)));
+                services.flat_map(|service| cx.index.pods_behind(service)).collect()
+            }
         }
+    }
+}
+
+/// A port of a Service that leads to the same number.
+pub(super) fn port(protocol: Protocol, number: u16) -> ServicePort {
+    ServicePort {
+        name: Some(format!("port-{number}")),
+        protocol: Some(protocol.to_string().to_uppercase()),
+        port: number.into(),
+        target_port: Some(IntOrString::Int(number.into())),
+        ..ServicePort::default()
     }
 }

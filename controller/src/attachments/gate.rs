@@ -1,4 +1,4 @@
-//! An attachment may publish only a tenant-facing Service of the very application that it names. One that names a
+//! An attachment may publish only a tenant-facing Service or HTTPRoute of the very application that it names. One that names a
 //! plain VM, pod or Service has no such gate, since admission allows it only to those who may create Services.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -7,7 +7,7 @@ use mooring_api::{Reason, attachment::PlainKind, keys::label};
 use super::endpoint::Endpoint;
 use crate::{
     decision::{Context, Problem},
-    index::{Attachment, Release, Row, Service},
+    index::{Attachment, Release, Row},
     settings::Guard,
 };
 
@@ -86,21 +86,33 @@ pub(super) fn application<'a>(
     releases.into_iter().find(|release| release.meta.uid == owner.uid).ok_or_else(|| made_again(attachment))
 }
 
-fn endpoint<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<&'a Row<Service>, Problem> {
-    let name = attachment.spec.endpoint.as_ref().map_or("", |endpoint| &endpoint.service_name);
-    let refused = |reason, why: &str| Err(Problem::new(reason, format!("Service {name:?} {why}")));
-    let Some(endpoint) = cx.index.services.get(&attachment.meta.key.sibling(name)) else {
-        let message = "does not exist in this namespace; check endpoint.serviceName";
-        return refused(Reason::EndpointNotFound, message);
+fn endpoint<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<Endpoint<'a>, Problem> {
+    let (kind, field, name) = match attachment.spec.route_name() {
+        Some(name) => ("HTTPRoute", "routeName", name),
+        None => ("Service", "serviceName", attachment.spec.service_name().unwrap_or_default()),
     };
-    if endpoint.application.as_ref() != Some(&attachment.spec.application_ref) {
-        let message = "is not this application's; name one of its own Services";
-        return refused(Reason::EndpointLineageMismatch, message);
+    let key = attachment.meta.key.sibling(name);
+    let found = match attachment.spec.route_name() {
+        Some(_) => {
+            cx.index.http_routes.get(&key).map(|it| {
+                (Endpoint::Route(it), &it.application, it.is_tenant_facing && !it.meta.is_rendered())
+            })
+        }
+        None => cx.index.services.get(&key).map(|it| {
+            let is_labelled = it.label(label::TENANT_RESOURCE) == Some("true");
+            (Endpoint::Service(it), &it.application, is_labelled && !it.is_guest_mirror && !it.is_rendered())
+        }),
+    };
+    let refused = |reason, why: &str| Err(Problem::new(reason, format!("{kind} {name:?} {why}")));
+    let Some((endpoint, application, is_tenant_facing)) = found else {
+        let message = format!("does not exist in this namespace; check endpoint.{field}");
+        return refused(Reason::EndpointNotFound, &message);
+    };
+    if application.as_ref() != Some(&attachment.spec.application_ref) {
+        let message = format!("is not this application's; name one of its own {kind}s");
+        return refused(Reason::EndpointLineageMismatch, &message);
     }
-    if endpoint.label(label::TENANT_RESOURCE) != Some("true")
-        || endpoint.is_guest_mirror
-        || endpoint.is_rendered()
-    {
+    if !is_tenant_facing {
         let message = "is not one that the application offers to tenants; name one that is";
         return refused(Reason::EndpointNotTenantFacing, message);
     }
@@ -110,10 +122,7 @@ fn endpoint<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<&'a Ro
 pub(super) fn check<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Result<Target<'a>, Problem> {
     Ok(match attachment.spec.plain_kind() {
         Some(kind) => Target { release: None, endpoint: plain(cx, attachment, kind)? },
-        None => Target {
-            release: Some(application(cx, attachment)?),
-            endpoint: Endpoint::Service(endpoint(cx, attachment)?),
-        },
+        None => Target { release: Some(application(cx, attachment)?), endpoint: endpoint(cx, attachment)? },
     })
 }
 
@@ -122,7 +131,8 @@ fn guards<'a>(cx: &Context<'a>, attachment: &'a Attachment) -> impl Iterator<Ite
 }
 
 /// Cozystack stores any value that a tenant sets, so one counts only if the kind's chart declares it.
-pub(super) fn check_guards(cx: &Context, attachment: &Attachment, release: &Release) -> Result<(), Problem> {
+pub(super) fn check_guards(cx: &Context, attachment: &Attachment, target: &Target) -> Result<(), Problem> {
+    let Some(release) = target.release else { return Ok(()) };
     guards(cx, attachment).try_for_each(|Guard { kind, value }| {
         let mut definitions = cx.index.definitions.all().filter(|it| it.kind == *kind).peekable();
         let is_declared = definitions.peek().is_some() && definitions.all(|it| it.switches.contains(value));
@@ -141,11 +151,8 @@ pub(super) fn check_guards(cx: &Context, attachment: &Attachment, release: &Rele
 }
 
 /// A guarded value protects nothing until it is installed. Later upgrades of the release do not matter.
-pub(super) fn check_applied(
-    cx: &Context,
-    attachment: &Attachment,
-    release: &Row<Release>,
-) -> Result<(), Problem> {
+pub(super) fn check_applied(cx: &Context, attachment: &Attachment, target: &Target) -> Result<(), Problem> {
+    let Some(release) = target.release else { return Ok(()) };
     let Some(guard) = guards(cx, attachment).next().filter(|_| !release.is_applied) else { return Ok(()) };
     let message =
         format!("waiting for HelmRelease {} to be Ready with {}", release.meta.key.name(), guard.value);

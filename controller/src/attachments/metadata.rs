@@ -10,7 +10,7 @@ use mooring_api::{
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 
-use super::{Parts, claim, endpoint::Endpoint, gate};
+use super::{endpoint::Endpoint, gate, member::Member, owned::Owned};
 use crate::{
     decision::{Context, Plan},
     index::{Attachment, FilterField, Key, Kind, LOST, Record, Row, Table},
@@ -18,8 +18,12 @@ use crate::{
 };
 
 /// Brings the metadata up to date, and returns whether it has planned a write.
-pub(super) fn update(cx: &Context, parts: &Parts, plan: &mut Plan) -> bool {
-    let attachment = parts.attachment;
+pub(super) fn update(
+    cx: &Context,
+    attachment: &Row<Attachment>,
+    member: &dyn Member,
+    plan: &mut Plan,
+) -> bool {
     let mut metadata = Value::Null;
     if attachment.recorded_uid.as_ref().is_some_and(|uid| *uid != attachment.meta.uid) {
         let live = live_owners(cx.index, &attachment.meta);
@@ -40,13 +44,13 @@ pub(super) fn update(cx: &Context, parts: &Parts, plan: &mut Plan) -> bool {
             if let Endpoint::Vm(vm) = endpoint {
                 record_owner(attachment, &cx.index.vms, vm, &mut metadata, plan);
             }
-            record_uid(cx, parts, &mut metadata);
+            record_uid(cx, attachment, member, &mut metadata);
         }
         Some(Err(_)) => {}
         None => {
             if let Ok(release) = gate::application(cx, attachment) {
                 record_owner(attachment, &cx.index.releases, release, &mut metadata, plan);
-                record_uid(cx, parts, &mut metadata);
+                record_uid(cx, attachment, member, &mut metadata);
                 record_lineage(attachment, &mut metadata);
             }
         }
@@ -56,7 +60,8 @@ pub(super) fn update(cx: &Context, parts: &Parts, plan: &mut Plan) -> bool {
         metadata["annotations"][annotation::ADOPTED] = last_write.unwrap_or("true".into()).into();
     }
     // One that has a Service already is ordered by that.
-    if attachment.sequence.is_none() && parts.services.is_empty() && attachment.status.phase.is_none() {
+    let has_service = || !Owned::find(&cx.index.services, attachment, "").all.is_empty();
+    if attachment.sequence.is_none() && !has_service() && attachment.status.phase.is_none() {
         metadata["annotations"][annotation::SEQUENCE] = attachment.meta.version.to_string().into();
     }
     let filters = filters(attachment);
@@ -99,10 +104,8 @@ fn record_owner<T: Record>(
 }
 
 /// A restored attachment keeps the UID of its backup until it has taken its claim back.
-fn record_uid(cx: &Context, parts: &Parts, metadata: &mut Value) {
-    let attachment = parts.attachment;
-    let is_restoring = parts.claim.is_none() && claim::restore(cx, attachment).is_some();
-    if !is_restoring && attachment.recorded_uid.as_ref() != Some(&attachment.meta.uid) {
+fn record_uid(cx: &Context, attachment: &Row<Attachment>, member: &dyn Member, metadata: &mut Value) {
+    if !member.is_restoring(cx) && attachment.recorded_uid.as_ref() != Some(&attachment.meta.uid) {
         metadata["annotations"][annotation::UID] = json!(attachment.meta.uid);
     }
 }

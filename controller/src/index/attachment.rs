@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use mooring_api::{
     attachment::{
         ApplicationRef, Egress, EndpointAttachment, EndpointAttachmentSpec, EndpointAttachmentStatus,
+        GatewayProtocol,
     },
     keys::{FIELD_MANAGER, annotation},
     record,
@@ -94,8 +95,9 @@ impl Record for Attachment {
         let mut links = Link::obstacle_if(self.other_controller().is_some());
         links.extend(self.named_claim().map(|name| Link::Claim(meta.key.sibling(name))));
         links.extend(self.recorded_addresses.iter().copied().map(Link::Ip));
-        let may_be_primary = self.spec.load_balancer.method.is_some()
-            && self.spec.load_balancer.egress != Some(Egress::Never)
+        links.extend(self.gateway_link());
+        let may_be_primary = self.spec.method().is_some()
+            && self.spec.egress() != Some(Egress::Never)
             && self.status.delivery.is_translated();
         links.extend(may_be_primary.then(|| self.endpoint_link(meta)));
         links
@@ -106,16 +108,24 @@ impl Attachment {
     /// The same for all attachments of one endpoint.
     fn endpoint_link(&self, meta: &Meta) -> Link {
         let ApplicationRef { kind, name, .. } = &self.spec.application_ref;
-        let endpoint = self
-            .spec
-            .endpoint
-            .as_ref()
-            .map_or_else(|| format!("{kind}/{name}"), |it| it.service_name.clone());
+        let endpoint = self.spec.service_name().map_or_else(|| format!("{kind}/{name}"), String::from);
         Link::Service(meta.key.sibling(&endpoint))
     }
 
+    /// The same for all attachments that may compete with it on a Gateway. Which Gateway is a namespace's
+    /// default can change, so the status tells.
+    fn gateway_link(&self) -> Option<Link> {
+        let asked = self.spec.gateway.as_ref()?;
+        match asked.protocol {
+            GatewayProtocol::Tcp => {
+                self.status.gateway.as_ref().map(|it| Link::Gateway(Key::new(&it.namespace, &it.name)))
+            }
+            _ => asked.hostname.parse().ok().map(Link::Hostname),
+        }
+    }
+
     pub(crate) fn named_claim(&self) -> Option<&str> {
-        self.spec.load_balancer.claim_name.as_deref().filter(|name| !name.is_empty())
+        self.spec.named_claim()
     }
 
     /// The controller that has written the status since we took the attachment on.
@@ -125,13 +135,12 @@ impl Attachment {
     }
 
     pub(crate) fn has(&self, field: FilterField) -> bool {
-        let asked = &self.spec.load_balancer;
-        match field {
+        self.spec.load_balancer.as_ref().is_some_and(|asked| match field {
             FilterField::SourceRanges => !asked.source_ranges.is_empty(),
             FilterField::ExtraPorts => !asked.extra_ports.is_empty(),
             FilterField::Egress => asked.egress.is_some(),
             FilterField::EgressFor => !asked.egress_for.is_empty(),
-        }
+        })
     }
 
     /// Whether the annotation of filters lists this item.
@@ -151,6 +160,12 @@ impl Row<Attachment> {
         (self.meta.created, self.sequence)
     }
 
+    /// Whether it wins a hostname or a listener from `other`. One that we have yet to see is the youngest of its second.
+    pub(crate) fn precedes(&self, other: &Self) -> bool {
+        let rank = |it: &Self| (it.meta.created, it.sequence.unwrap_or(u64::MAX), it.meta.key.clone());
+        rank(self) < rank(other)
+    }
+
     /// The fields that have left the spec with no edit. A schema prunes them without a new generation.
     pub(crate) fn lost_filters(&self) -> Vec<FilterField> {
         let is_edit = self.status.observed_generation != self.meta.generation && !self.records(LOST);
@@ -160,7 +175,7 @@ impl Row<Attachment> {
 
 impl Row<Service> {
     pub(crate) fn is_rendered(&self) -> bool {
-        self.meta.controller().is_some_and(|owner| owner.kind == "EndpointAttachment")
+        self.meta.is_rendered()
     }
 }
 

@@ -1,31 +1,12 @@
-//! Namespaces, Nodes, and which addresses are the cluster's own.
+//! Nodes, and which addresses are the cluster's own.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use k8s_openapi::api::{core::v1 as core, networking::v1::ServiceCIDR};
-use mooring_api::{keys::label, network::ranges, range::parse_address, suspension::Suspensions};
+use mooring_api::{keys::label, network::ranges, range::parse_address};
 
 use super::{Index, Link, Meta, Record, flag, foreign, meta};
-
-#[derive(PartialEq)]
-pub(crate) struct Namespace {
-    pub labels: BTreeMap<String, String>,
-    pub suspensions: Suspensions,
-}
-
-impl Record for Namespace {
-    type Object = core::Namespace;
-
-    fn parse(namespace: core::Namespace) -> Self {
-        let suspensions = Suspensions::of(&namespace.metadata);
-        Self { labels: namespace.metadata.labels.unwrap_or_default(), suspensions }
-    }
-
-    fn links(&self, _: &Meta) -> Vec<Link> {
-        (!self.suspensions.is_empty()).then_some(Link::Suspended).into_iter().collect()
-    }
-}
 
 #[derive(PartialEq)]
 pub(crate) struct Node {

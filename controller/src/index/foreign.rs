@@ -4,6 +4,7 @@ use k8s_openapi::{
     ClusterResourceScope, NamespaceResourceScope, api::networking::v1::ServiceCIDRSpec,
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
+use mooring_api::condition::Condition;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -43,6 +44,32 @@ foreign_kind!(ApplicationDefinition, "cozystack.io", "v1alpha1", "applicationdef
 foreign_kind!(VirtualMachine, "kubevirt.io", "v1", "virtualmachines", NamespaceResourceScope);
 foreign_kind!(VirtualMachineInstance, "kubevirt.io", "v1", "virtualmachineinstances", NamespaceResourceScope, spec: VmiSpec, status: VmiStatus);
 foreign_kind!(ServiceCIDR, "networking.k8s.io", "v1beta1", "servicecidrs", ClusterResourceScope, spec: ServiceCIDRSpec);
+foreign_kind!(HTTPRoute, "gateway.networking.k8s.io", "v1", "httproutes", NamespaceResourceScope, spec: Value, status: RouteStatus);
+foreign_kind!(TLSRoute, "gateway.networking.k8s.io", "v1", "tlsroutes", NamespaceResourceScope, spec: Value, status: RouteStatus);
+foreign_kind!(TCPRoute, "gateway.networking.k8s.io", "v1alpha2", "tcproutes", NamespaceResourceScope, spec: Value, status: RouteStatus);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct RouteStatus {
+    pub parents: Vec<RouteParentStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct RouteParentStatus {
+    pub parent_ref: ParentRef,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ParentRef {
+    pub kind: Option<String>,
+    pub namespace: Option<String>,
+    pub name: String,
+    pub section_name: Option<String>,
+    pub port: Option<u16>,
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

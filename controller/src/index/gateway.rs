@@ -1,7 +1,10 @@
 //! Gateways, and the Services that their controllers make for them.
 
 use itertools::Itertools;
-use mooring_api::{gateway, keys::annotation};
+use mooring_api::{
+    gateway::{self, GatewayStatus, Listener},
+    keys::annotation,
+};
 
 use super::{Address, Index, Key, Link, Meta, Record, Row, Service, meta, word};
 
@@ -10,6 +13,8 @@ pub(crate) struct Gateway {
     claim: Option<String>,
     /// The field in which it asks for an address without a claim.
     pub address_choice: Option<String>,
+    pub listeners: Vec<Listener>,
+    pub status: GatewayStatus,
 }
 
 impl Record for Gateway {
@@ -19,6 +24,8 @@ impl Record for Gateway {
         Self {
             claim: word(meta::annotation(&gateway.metadata, annotation::CLAIM)),
             address_choice: gateway.address_choice(),
+            listeners: gateway.spec.listeners,
+            status: gateway.status.unwrap_or_default(),
         }
     }
 

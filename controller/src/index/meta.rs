@@ -76,6 +76,11 @@ impl Meta {
         self.owners.iter().find(|owner| owner.controller == Some(true))
     }
 
+    /// Whether the object says that an attachment made it.
+    pub(crate) fn is_rendered(&self) -> bool {
+        self.controller().is_some_and(|owner| owner.kind == "EndpointAttachment")
+    }
+
     /// The controller, or else the Gateway that a Service was made for.
     pub(crate) fn maker(&self) -> Option<&OwnerReference> {
         self.controller().or_else(|| self.owners.iter().find(|owner| Gateway::is_controller(owner)))

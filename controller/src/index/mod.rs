@@ -15,10 +15,12 @@ mod lease;
 mod ledger;
 mod links;
 mod meta;
+mod namespace;
 mod nat;
 mod network;
 mod pool;
 mod provisioner;
+mod route;
 mod service;
 mod table;
 mod tracker;
@@ -31,7 +33,7 @@ pub(crate) use application::{Definition, Release};
 pub(crate) use attachment::{Attachment, FilterField, LOST};
 pub(crate) use audit::AuditRecord;
 pub(crate) use change::{Change, Observed, identity};
-pub(crate) use cluster::{BetaServiceCidr, Namespace, Node, ServiceCidr};
+pub(crate) use cluster::{BetaServiceCidr, Node, ServiceCidr};
 use crd::{AttachmentCrd, ClassCrd};
 pub(crate) use digest::{digest, fingerprint};
 pub(crate) use gateway::Gateway;
@@ -41,13 +43,18 @@ use kube::{CustomResourceExt, core::ApiResource};
 pub(crate) use lease::{Lease, Renewals};
 pub(crate) use ledger::{Address, Claim, Class, Draw};
 pub(crate) use meta::{Flag, Key, Meta, flag, word};
-use mooring_api::{Family, attachment::EndpointAttachment, class::IPAddressClass, network::cilium};
+use mooring_api::{
+    Family, attachment::EndpointAttachment, class::IPAddressClass, hostname::Hostname, network::cilium,
+};
+pub(crate) use namespace::Namespace;
 pub(crate) use nat::{NatConfig, NatMap, NatNode};
 pub(crate) use network::{CalicoPool, CiliumConfig, CiliumNode, EgressGateway, Subnet};
 pub(crate) use pool::{CiliumPool, MetalLbPool};
 pub(crate) use provisioner::{
     Allocator, BuiltInParameters, Parameters, PoolSource, PooledParameters, Provisioner,
 };
+pub(crate) use route::{HttpRoute, Route, RouteRecord, Section};
+use route::{TcpRoute, TlsRoute};
 pub(crate) use service::Service;
 pub(crate) use table::{AnyTable, Record, Row, Table};
 pub(crate) use tracker::{DependencyKey, DependencyTracker};
@@ -98,6 +105,10 @@ pub(crate) enum Link {
     Suspended,
     /// The IPAddressAllowances of this namespace, and its pods that have IPs of their own.
     Namespace(Box<str>),
+    /// The attachments and routes for this hostname, and the Namespaces that have it as a domain.
+    Hostname(Hostname),
+    /// The TCP attachments and TCPRoutes of this Gateway.
+    Gateway(Key),
     /// What carries the labels with this fingerprint.
     Labels(u64),
 }
@@ -195,6 +206,9 @@ tables! {
     class_crds: ClassCrd,
     vms: Vm,
     allowances: Allowance,
+    http_routes: HttpRoute,
+    tls_routes: TlsRoute,
+    tcp_routes: TcpRoute,
 }
 
 impl Kind {

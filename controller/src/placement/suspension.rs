@@ -24,7 +24,7 @@ pub(crate) fn of_address(cx: &Context, ip: IpAddr) -> Option<Problem> {
     Some(Problem::new(Reason::Suspended, format!("an admin has suspended {ip}: {reason:?}")))
 }
 
-pub(super) fn of_workload(cx: &Context, workload: &Workload) -> Option<Problem> {
+pub(crate) fn of_workload(cx: &Context, workload: &Workload) -> Option<Problem> {
     let notice = cx.index.namespaces.named(&workload.namespace)?.suspensions.notice(workload)?;
     Some(Problem::new(Reason::Suspended, notice))
 }

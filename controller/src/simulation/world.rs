@@ -12,7 +12,8 @@ use crate::{
     settings::Settings,
 };
 
-const OPTIONAL: [Kind; 3] = [Kind::MetalLbPool, Kind::CiliumPool, Kind::Gateway];
+const OPTIONAL: [Kind; 6] =
+    [Kind::MetalLbPool, Kind::CiliumPool, Kind::Gateway, Kind::HttpRoute, Kind::TlsRoute, Kind::TcpRoute];
 
 pub(super) fn settings(flags: &str) -> Settings {
     Settings::parse_from(["mooring-controller"].into_iter().chain(flags.split_whitespace()))

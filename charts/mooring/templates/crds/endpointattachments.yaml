@@ -37,13 +37,18 @@ spec:
     - jsonPath: .status.nodeName
       name: Node
       type: string
+    - jsonPath: .status.url
+      name: URL
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Publishes one endpoint of an application on a public address.
+        description: >-
+          Publishes one endpoint of an application on a public address, or under a
+          hostname of a shared Gateway.
         properties:
           spec:
             properties:
@@ -74,16 +79,101 @@ spec:
               endpoint:
                 nullable: true
                 properties:
+                  routeName:
+                    description: >-
+                      One of the application's tenant-facing HTTPRoutes, whose rules are served under
+                      the hostname too.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
                   serviceName:
                     description: One of the application's tenant-facing Services.
                     maxLength: 63
                     minLength: 1
+                    nullable: true
                     type: string
-                required:
-                - serviceName
                 type: object
+                x-kubernetes-validations:
+                - message: set serviceName or routeName, but not both
+                  rule: has(self.serviceName) != has(self.routeName)
+              gateway:
+                description: >-
+                  Publishes the endpoint under a hostname or a port of a Gateway, whose address
+                  others share.
+                nullable: true
+                properties:
+                  gatewayRef:
+                    description: Absent means the namespace's own default.
+                    nullable: true
+                    properties:
+                      name:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      namespace:
+                        description: >-
+                          Absent means that of the default Gateway if it has this name, and else the
+                          attachment's.
+                        maxLength: 63
+                        minLength: 1
+                        nullable: true
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  hostname:
+                    description: A name under one of the namespace's domains.
+                    maxLength: 254
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "may not be a wildcard: make one attachment for each hostname"
+                      rule: "!self.contains('*')"
+                    - message: must be a DNS name such as shop.example.org, in punycode if it is not ASCII
+                      rule: "self.contains('*') || (self.trim() + (self.trim().endsWith('.') ? '' : '.')).matches('^([a-zA-Z0-9]([-a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])+$')"
+                    - message: "hostname is immutable: create another attachment"
+                      rule: >-
+                        (self.trim() + '..').lowerAscii().replace('...', '..') == (oldSelf.trim() +
+                        '..').lowerAscii().replace('...', '..')
+                  port:
+                    description: >-
+                      The Gateway's port, where several would do, or for HTTP without TLS on a
+                      Gateway that has both.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  protocol:
+                    description: "`HTTP` ends TLS at the Gateway, `TLSPassthrough` leaves it to the endpoint, and `TCP` takes a whole port."
+                    enum:
+                    - TLSPassthrough
+                    - TCP
+                    - HTTP
+                    type: string
+                  targetPort:
+                    description: >-
+                      The endpoint's port. Absent means its only one, else 80 for HTTP, 443 for TLS,
+                      and the Gateway's for TCP.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                required:
+                - hostname
+                - protocol
+                type: object
+                x-kubernetes-validations:
+                - message: "protocol is immutable: create another attachment"
+                  rule: self.protocol == oldSelf.protocol
+                - message: "with protocol TCP, port and gatewayRef are immutable: create another attachment"
+                  rule: >-
+                    self.protocol != 'TCP' || self.?port == oldSelf.?port && self.?gatewayRef ==
+                    oldSelf.?gatewayRef
               loadBalancer:
                 description: Publishes the endpoint through a LoadBalancer Service of its own.
+                nullable: true
                 properties:
                   allowICMP:
                     description: Whether PortList allows echo requests. Absent means true.
@@ -299,13 +389,20 @@ spec:
                   rule: "!has(self.failover) || has(self.method)"
             required:
             - applicationRef
-            - loadBalancer
             type: object
             x-kubernetes-validations:
             - message: "an application needs endpoint.serviceName; without it, applicationRef must be {group: kubevirt.io, kind: VirtualMachine}, {group: \"\", kind: Pod} or {group: \"\", kind: Service}"
               rule: "has(self.endpoint) || (self.applicationRef.group == 'kubevirt.io' ? self.applicationRef.kind == 'VirtualMachine' : self.applicationRef.group == '' && self.applicationRef.kind in ['Pod', 'Service'])"
             - message: "a VirtualMachine, Pod or Service is its own endpoint: leave endpoint out"
               rule: "!has(self.endpoint) || !(self.applicationRef.group in ['', 'kubevirt.io'])"
+            - message: >-
+                set loadBalancer for an address of its own, or gateway for a hostname, but not
+                both
+              rule: has(self.loadBalancer) != has(self.gateway)
+            - message: "an attachment cannot change between loadBalancer and gateway: create another"
+              rule: has(self.gateway) == has(oldSelf.gateway)
+            - message: endpoint.routeName needs gateway with protocol HTTP and no targetPort
+              rule: "!has(self.endpoint) || !has(self.endpoint.routeName) || has(self.gateway) && self.gateway.protocol == 'HTTP' && !has(self.gateway.targetPort)"
           status:
             default:
               observedGeneration: -1
@@ -379,6 +476,30 @@ spec:
                 - Translated
                 - Routed
                 type: string
+              gateway:
+                description: The Gateway and port that admit the attachment, or that last did.
+                nullable: true
+                properties:
+                  addresses:
+                    default: []
+                    description: Where the hostname's DNS records should point.
+                    items:
+                      type: string
+                    type: array
+                  name:
+                    type: string
+                  namespace:
+                    type: string
+                  port:
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                required:
+                - name
+                - namespace
+                - port
+                type: object
               nodeName:
                 description: The node that serves the addresses, with a method.
                 type: string
@@ -394,8 +515,14 @@ spec:
                 - null
                 nullable: true
                 type: string
+              routeName:
+                description: The route that was rendered for a hostname.
+                type: string
               serviceName:
                 description: The Service that was rendered.
+                type: string
+              url:
+                description: Where clients reach the endpoint through the Gateway.
                 type: string
             type: object
         required:

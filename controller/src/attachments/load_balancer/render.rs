@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use mooring_api::{
     Family, Reason,
+    attachment::LoadBalancer,
     filter::Method,
     keys::{annotation, label},
     range::parse_cidr,
@@ -11,29 +12,16 @@ use serde_json::{Map, Value, json};
 
 use super::ports::Ports;
 use crate::{
+    attachments::owned::{self, label_value},
     decision::{Context, Plan, Problem},
-    index::{Attachment, Claim, Class, Provisioner, Row, Service, digest},
+    index::{Attachment, Claim, Class, Provisioner, Row, Service},
     placement,
     provisioners::first_pin,
 };
 
-/// The metadata of everything that an attachment makes.
-pub(super) fn metadata(attachment: &Row<Attachment>) -> Value {
-    let name = attachment.meta.key.name();
-    let lead = if name.starts_with(|first: char| first.is_ascii_digit()) { "ea-" } else { "" };
-    json!({
-        "generateName": format!("{:.57}-", format!("{lead}{}", name.replace('.', "-"))),
-        "labels": { label::ATTACHMENT: label_value(name) },
-        "ownerReferences": [attachment.as_controller()],
-    })
-}
-
-fn label_value(name: &str) -> String {
-    if name.len() <= 63 { name.into() } else { format!("{name:.50}-{}", digest(name)) }
-}
-
 pub(super) struct Rendering<'a> {
     pub attachment: &'a Row<Attachment>,
+    pub asked: &'a LoadBalancer,
     pub selector: Vec<(String, String)>,
     pub claim: &'a Row<Claim>,
     pub class: &'a Row<Class>,
@@ -54,7 +42,7 @@ fn list(items: &[impl std::fmt::Display]) -> Option<String> {
 impl Rendering<'_> {
     pub(super) fn create(&self, cx: &Context, plan: &mut Plan) {
         let present = |marks: Marks| object(marks.into_iter().filter(|(_, value)| value.is_some()).collect());
-        let mut metadata = metadata(self.attachment);
+        let mut metadata = owned::metadata(self.attachment);
         let pin = first_pin(Provisioner::of(cx, self.class), &self.claim.wanted_ips().collect_vec());
         for (field, marks) in [
             ("labels", self.labels(cx)),
@@ -65,7 +53,7 @@ impl Rendering<'_> {
         }
         let spec = self.spec(cx, None);
         let recorded = &self.attachment.status.service_name;
-        super::status::confirm_loss(&cx.index.services, self.attachment, recorded, None, plan);
+        owned::confirm_loss(&cx.index.services, self.attachment, recorded, None, plan);
         let message = format!("created a Service for claim {}", self.claim.meta.key.name());
         let request = plan.create::<Service>(self.attachment.meta.key.namespace(), metadata, spec);
         request.then_note(self.attachment, Reason::Rendered, message);
@@ -116,12 +104,11 @@ impl Rendering<'_> {
     /// The policy `Local` takes a node port for health checks. Another announcer needs it to find the
     /// backend's node, and kube-proxy to keep the client's address. Our agents need it for neither.
     fn is_local(&self, cx: &Context) -> bool {
-        self.attachment.spec.load_balancer.method.is_none()
-            || !self.claim.wanted_ips().all(|ip| placement::announces(cx, ip))
+        self.asked.method.is_none() || !self.claim.wanted_ips().all(|ip| placement::announces(cx, ip))
     }
 
     fn labels(&self, cx: &Context) -> Marks<'static> {
-        let method = self.attachment.spec.load_balancer.method;
+        let method = self.asked.method;
         vec![
             (label::ATTACHMENT, Some(label_value(self.attachment.meta.key.name()))),
             (label::EXCLUDE_FROM_BACKUP, Some("true".into())),
@@ -130,7 +117,7 @@ impl Rendering<'_> {
     }
 
     fn annotations(&self) -> Marks<'static> {
-        let asked = &self.attachment.spec.load_balancer;
+        let asked = self.asked;
         let is_port_list = asked.method == Some(Method::PortList);
         vec![
             (annotation::CLAIM, Some(self.claim.meta.key.name().into())),
@@ -163,7 +150,7 @@ impl Rendering<'_> {
 
     /// Text that cannot be read is passed on, for the API server or placement to refuse.
     fn source_ranges(&self) -> Vec<String> {
-        let written = self.attachment.spec.load_balancer.source_ranges.iter();
+        let written = self.asked.source_ranges.iter();
         written.map(|text| parse_cidr(text).map_or_else(|_| text.clone(), |net| net.to_string())).collect()
     }
 
@@ -173,9 +160,7 @@ impl Rendering<'_> {
             None => self.class.preferred_load_balancer_class(),
         };
         let families = self.families().or(old.map(|old| &old.families[..]));
-        let dropped = old.iter().flat_map(|old| &old.selector).map(|(key, _)| (key.clone(), Value::Null));
-        let selector: Map<_, _> =
-            dropped.chain(self.selector.iter().map(|(key, value)| (key.clone(), json!(value)))).collect();
+        let selector = owned::selector(old.map_or(&[], |old| &old.selector), &self.selector);
         json!({
             "type": "LoadBalancer",
             "loadBalancerClass": Some(class).filter(|class| !class.is_empty()),

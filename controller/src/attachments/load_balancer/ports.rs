@@ -4,13 +4,19 @@ use itertools::Itertools;
 use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
 use mooring_api::{
     Reason,
-    attachment::{EndpointAttachmentSpec, PLACEHOLDER_PORT},
+    attachment::{EndpointAttachmentSpec, LoadBalancer, PLACEHOLDER_PORT},
     filter::{Filter, Method, PortRange, PortRule, Protocol},
     range::parse_cidr,
 };
 
-use super::{Stop, endpoint::Endpoint};
-use crate::{decision::Problem, placement};
+use crate::{
+    attachments::{
+        endpoint::{Endpoint, port},
+        member::Stop,
+    },
+    decision::Problem,
+    placement,
+};
 
 pub(super) struct Ports {
     /// For its `spec.ports`.
@@ -19,14 +25,13 @@ pub(super) struct Ports {
     pub extra: Vec<PortRule>,
 }
 
-pub(super) fn of(spec: &EndpointAttachmentSpec, endpoint: Endpoint) -> Result<Ports, Stop> {
-    let asked = &spec.load_balancer;
-    let nothing = |why: String| {
-        Stop::Withdraw(Problem::new(Reason::NothingToPublish, format!("{} {why}", endpoint.title())))
-    };
-    if matches!(endpoint, Endpoint::Service(service) if service.selector.is_empty()) {
-        return Err(nothing("has no selector; name one that selects the application's pods".into()));
-    }
+pub(super) fn of(
+    spec: &EndpointAttachmentSpec,
+    asked: &LoadBalancer,
+    endpoint: Endpoint,
+) -> Result<Ports, Stop> {
+    let nothing = |why: String| Stop::Withdraw(endpoint.nothing_to_publish(&why));
+    endpoint.check_selector().map_err(Stop::Withdraw)?;
     let is_asked = |port: &&ServicePort| asked.ports.iter().any(|&number| port.port == i32::from(number));
     let mut listed = match (endpoint.ports(), &asked.ports[..], asked.method) {
         (_, [], Some(Method::PortList)) => Vec::new(),
@@ -87,14 +92,4 @@ fn aim(entry: &mut PortRule, offered: &[ServicePort]) -> Result<(), String> {
 
 fn range(port: &ServicePort) -> Option<PortRange> {
     format!("{}/{}", port.protocol.as_deref().unwrap_or("TCP"), port.port).parse().ok()
-}
-
-fn port(protocol: Protocol, number: u16) -> ServicePort {
-    ServicePort {
-        name: Some(format!("port-{number}")),
-        protocol: Some(protocol.to_string().to_uppercase()),
-        port: number.into(),
-        target_port: Some(IntOrString::Int(number.into())),
-        ..ServicePort::default()
-    }
 }

@@ -1,5 +1,8 @@
-//! A tenant's wish to publish one endpoint of an application on a public address.
+//! A tenant's wish to publish one endpoint of an application on a public address, or under a hostname.
 
+mod gateway;
+
+pub use gateway::{GatewayProtocol, GatewayRef, OnGateway, ServingGateway};
 use kube::{CustomResource, core::ObjectMeta};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,7 +21,7 @@ use crate::{
 
 /// The type of the condition that says whether the endpoint belongs to the application.
 pub const RESOLVED: &str = "Resolved";
-/// The type of the condition that says whether the Service shows all the claim's addresses.
+/// The type of the condition that says whether the Service shows all the claim's addresses, or the Gateway has accepted the route.
 pub const PROVISIONED: &str = "Provisioned";
 /// The type of the condition that says whether new outbound flows leave from this address.
 pub const EGRESS_PRIMARY: &str = "EgressPrimary";
@@ -37,7 +40,7 @@ pub const PLACEHOLDER_PORT: u16 = 65535;
     shortname = "epa",
     category = "mooring",
     namespaced,
-    doc = "Publishes one endpoint of an application on a public address.",
+    doc = "Publishes one endpoint of an application on a public address, or under a hostname of a shared Gateway.",
     status = "EndpointAttachmentStatus",
     derive = "PartialEq",
     printcolumn(name = "Application", type_ = "string", json_path = ".spec.applicationRef.name"),
@@ -50,6 +53,7 @@ pub const PLACEHOLDER_PORT: u16 = 65535;
         json_path = ".status.conditions[?(@.type==\"EgressPrimary\")].status"
     ),
     printcolumn(name = "Node", type_ = "string", json_path = ".status.nodeName"),
+    printcolumn(name = "URL", type_ = "string", json_path = ".status.url"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
@@ -59,15 +63,48 @@ pub const PLACEHOLDER_PORT: u16 = 65535;
 }, {
     "rule": "!has(self.endpoint) || !(self.applicationRef.group in ['', 'kubevirt.io'])",
     "message": "a VirtualMachine, Pod or Service is its own endpoint: leave endpoint out",
+}, {
+    "rule": "has(self.loadBalancer) != has(self.gateway)",
+    "message": "set loadBalancer for an address of its own, or gateway for a hostname, but not both",
+}, {
+    "rule": "has(self.gateway) == has(oldSelf.gateway)",
+    "message": "an attachment cannot change between loadBalancer and gateway: create another",
+}, {
+    "rule": "!has(self.endpoint) || !has(self.endpoint.routeName) || has(self.gateway) && self.gateway.protocol == 'HTTP' && !has(self.gateway.targetPort)",
+    "message": "endpoint.routeName needs gateway with protocol HTTP and no targetPort",
 }]))]
 pub struct EndpointAttachmentSpec {
     pub application_ref: ApplicationRef,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<Endpoint>,
-    pub load_balancer: LoadBalancer,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load_balancer: Option<LoadBalancer>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<OnGateway>,
 }
 
 impl EndpointAttachmentSpec {
+    /// How its address is mapped onto one workload, if it has an address and that is not load-balanced.
+    pub fn method(&self) -> Option<Method> {
+        self.load_balancer.as_ref()?.method
+    }
+
+    pub fn egress(&self) -> Option<Egress> {
+        self.load_balancer.as_ref()?.egress
+    }
+
+    pub fn named_claim(&self) -> Option<&str> {
+        self.load_balancer.as_ref()?.claim_name.as_deref().filter(|name| !name.is_empty())
+    }
+
+    pub fn service_name(&self) -> Option<&str> {
+        self.endpoint.as_ref()?.service_name.as_deref()
+    }
+
+    pub fn route_name(&self) -> Option<&str> {
+        self.endpoint.as_ref()?.route_name.as_deref()
+    }
+
     /// What it names, if that is no Cozystack application.
     pub fn plain_kind(&self) -> Option<PlainKind> {
         let ApplicationRef { group, kind, .. } = &self.application_ref;
@@ -125,12 +162,21 @@ impl ApplicationRef {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.serviceName) != has(self.routeName)",
+    "message": "set serviceName or routeName, but not both",
+}]))]
 pub struct Endpoint {
     /// One of the application's tenant-facing Services.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 63))]
-    pub service_name: String,
+    pub service_name: Option<String>,
+    /// One of the application's tenant-facing HTTPRoutes, whose rules are served under the hostname too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub route_name: Option<String>,
 }
 
 /// Publishes the endpoint through a LoadBalancer Service of its own.
@@ -259,6 +305,14 @@ pub struct EndpointAttachmentStatus {
     /// The node that serves the addresses, with a method.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub node_name: String,
+    /// The route that was rendered for a hostname.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub route_name: String,
+    /// Where clients reach the endpoint through the Gateway.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub url: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<ServingGateway>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

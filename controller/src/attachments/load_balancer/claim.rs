@@ -10,9 +10,13 @@ use mooring_api::{
 };
 use serde_json::json;
 
-use super::{Parts, Stop, render, status::confirm_loss};
+use super::Parts;
 use crate::{
     association::Applicant,
+    attachments::{
+        member::Stop,
+        owned::{self, confirm_loss},
+    },
     decision::{Context, Plan, Problem},
     index::{Attachment, Claim, Class, Key, Link, Row},
     ledger::{self, restore::patience},
@@ -81,7 +85,7 @@ pub(super) fn obtain<'a>(
     plan: &mut Plan,
 ) -> Result<&'a Row<Claim>, Stop> {
     let attachment = parts.attachment;
-    let family = attachment.spec.load_balancer.family;
+    let family = parts.asked.family;
     match (parts.claim, attachment.named_claim()) {
         // It was minted in place of a restored claim that has come after all.
         (Some(claim), None) if claim.status.addresses.is_empty() && predecessor(cx, attachment).is_some() => {
@@ -106,12 +110,12 @@ pub(super) fn obtain<'a>(
             Err(Stop::Wait(Problem::new(Reason::ClaimNotFound, message)))
         }
         (None, None) => {
-            let class = match attachment.spec.load_balancer.class_name.as_deref().unwrap_or_default() {
+            let class = match parts.asked.class_name.as_deref().unwrap_or_default() {
                 "" => ledger::default_class(cx.index).ok(),
                 name => cx.index.classes.named(name),
             };
             check_family(cx, family.unwrap_or_default(), class)?;
-            mint(cx, attachment, plan);
+            mint(cx, parts, plan);
             let message = "waiting for the claim to be restored or minted";
             Err(Stop::Wait(Problem::new(Reason::ClaimPending, message)))
         }
@@ -149,7 +153,8 @@ fn check_family(cx: &Context, wanted: ClaimFamily, class: Option<&Row<Class>>) -
     }
 }
 
-fn mint(cx: &Context, attachment: &Row<Attachment>, plan: &mut Plan) {
+fn mint(cx: &Context, parts: &Parts, plan: &mut Plan) {
+    let Parts { attachment, asked, .. } = *parts;
     let annotations = json!({ annotation::ATTACHMENT_UID: attachment.meta.uid });
     match restore(cx, attachment) {
         Some(Recovery::WaitUntil(time)) => plan.revisit_at(time),
@@ -166,8 +171,7 @@ fn mint(cx: &Context, attachment: &Row<Attachment>, plan: &mut Plan) {
         }
         None => {
             confirm_loss(&cx.index.claims, attachment, &attachment.status.claim_name, None, plan);
-            let asked = &attachment.spec.load_balancer;
-            let mut metadata = render::metadata(attachment);
+            let mut metadata = owned::metadata(attachment);
             metadata["annotations"] = annotations;
             let had = &attachment.recorded_addresses;
             if !had.is_empty() {
@@ -188,7 +192,7 @@ fn mint(cx: &Context, attachment: &Row<Attachment>, plan: &mut Plan) {
 pub(super) fn other_user(cx: &Context, parts: &Parts, claim: &Row<Claim>) -> Option<Key> {
     let users =
         claim.published().filter_map(|(key, _)| cx.index.service_using(cx.index.addresses.get(&key)?));
-    users.filter(|user| parts.services.iter().all(|own| own.meta.key != *user)).find(|user| {
+    users.filter(|user| parts.services.all.iter().all(|own| own.meta.key != *user)).find(|user| {
         let service = cx.index.services.get(user);
         service.is_some_and(|service| {
             !service.meta.deleting && Applicant::of(cx, service).claim().as_ref() == Some(&claim.meta.key)
