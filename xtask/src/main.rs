@@ -6,7 +6,6 @@ mod generate;
 mod guest;
 mod kernels;
 mod lab_commands;
-mod lab_server;
 mod next_hop;
 mod nodes;
 mod qemu;

@@ -4,18 +4,17 @@
 //! node, and loses the one into the source. A guest behind a bridge keeps its interface too, and
 //! changes launcher pods.
 
-use std::{os::fd::AsRawFd, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use mooring_api::nat::{NATMap, Role};
-use nix::sys::socket::{MsgFlags, sendto};
 use serde_json::{Value, json};
-use socket2::{Domain, Type};
 
 use crate::{
-    Cni, Guest, Host, Lab, eventually_within,
+    Cni, Guest, Lab, eventually_within,
     fakes::{cni::Nic, kubelet::running_in},
+    traffic::wire::send_rarp,
 };
 
 /// The guest's interface into the target node, until it becomes `eth0`.
@@ -259,18 +258,4 @@ impl Migration<'_> {
         self.lab.state().guests.insert(guest.name().into(), guest.clone());
         Ok(guest)
     }
-}
-
-/// What QEMU sends once a migrated guest runs.
-pub(crate) fn send_rarp(guest: &Host, interface: &str) -> Result<()> {
-    let link = guest.link_address(interface)?;
-    let mac = link.addr().context("the guest's interface has no MAC address")?;
-    let ethernet = [&[0xff; 6][..], &mac, &[0x80, 0x35]].concat();
-    // Ethernet and IPv4, their addresses' lengths, and "reverse request".
-    let request = [&[0, 1, 8, 0, 6, 4, 0, 3][..], &mac, &[0; 4], &mac, &[0; 4]].concat();
-    let mut frame = [ethernet, request].concat();
-    frame.resize(60, 0);
-    let socket = guest.socket(Domain::PACKET, Type::RAW, None)?;
-    sendto(socket.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
-    Ok(())
 }

@@ -3,16 +3,23 @@
 use std::{
     io::Read,
     net::{IpAddr, SocketAddr},
+    os::fd::AsRawFd,
 };
 
 use anyhow::{Context, Result, bail};
-use nix::libc;
+use nix::{
+    libc,
+    sys::socket::{MsgFlags, sendto},
+};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::{net::UdpSocket, time::timeout};
 
-use crate::traffic::{
-    End, SILENCE, in_time,
-    packet::{Packet, octets},
+use crate::{
+    Host,
+    traffic::{
+        End, SILENCE, in_time,
+        packet::{Packet, octets},
+    },
 };
 
 pub struct Wire {
@@ -100,4 +107,18 @@ fn addressed_to(address: IpAddr) -> Vec<SockFilter> {
     }
     program.extend([u32::MAX, 0].map(|kept| instruction(libc::BPF_RET, 0, kept)));
     program
+}
+
+/// What QEMU sends once a migrated guest runs.
+pub(crate) fn send_rarp(guest: &Host, interface: &str) -> Result<()> {
+    let link = guest.link_address(interface)?;
+    let mac = link.addr().context("the guest's interface has no MAC address")?;
+    let ethernet = [&[0xff; 6][..], &mac, &[0x80, 0x35]].concat();
+    // Ethernet and IPv4, their addresses' lengths, and "reverse request".
+    let request = [&[0, 1, 8, 0, 6, 4, 0, 3][..], &mac, &[0; 4], &mac, &[0; 4]].concat();
+    let mut frame = [ethernet, request].concat();
+    frame.resize(60, 0);
+    let socket = guest.socket(Domain::PACKET, Type::RAW, None)?;
+    sendto(socket.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
+    Ok(())
 }

@@ -12,13 +12,13 @@ use super::{
 };
 use crate::{
     Node, Process,
-    fakes::migration::send_rarp,
     network::{
         addresses::{PODS, TUNNELS},
         fabric::bridge,
         ovn::{self, Central, Chassis, LogicalPort, MTU, vsctl},
         sandbox::SOUTHBOUND_SOCKET,
     },
+    traffic::wire::send_rarp,
     wait::blocking,
 };
 

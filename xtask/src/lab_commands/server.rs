@@ -9,9 +9,9 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use crate::lab_commands::{Command, Options, Reply};
+use super::protocol::{Command, Options, Reply};
 
-pub(crate) async fn serve(socket: &Path, options: Options) -> Result<()> {
+pub(super) async fn serve(socket: &Path, options: Options) -> Result<()> {
     let mut builder = Lab::builder().cni(options.cni).with_kube_proxy();
     if let Some(datapath) = options.datapath {
         builder = builder.datapath(datapath);
