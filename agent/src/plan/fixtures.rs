@@ -147,9 +147,7 @@ fn any_ranges() -> impl Strategy<Value = Vec<IpNet>> {
 pub(crate) fn any_filter() -> impl Strategy<Value = Filter> {
     let rule = (any_protocol(), any_port(), 0..4_u16, proptest::option::of(any_port()), any_ranges());
     let rule = rule.prop_map(|(protocol, port, more, target_port, source_ranges)| PortRule {
-        protocol,
-        port,
-        end_port: Some(port.saturating_add(more)),
+        public: PortRange { protocol, port, end_port: Some(port.saturating_add(more)) },
         target_port,
         source_ranges,
     });

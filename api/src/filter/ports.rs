@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use itertools::Itertools;
+use k8s_openapi::api::core::v1::ServicePort;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
@@ -123,6 +124,14 @@ impl FromStr for PortRange {
             (first <= last).then(|| Self::new(protocol, first, last))
         };
         parse().ok_or_else(|| InvalidPortRange(text.into()))
+    }
+}
+
+impl TryFrom<&ServicePort> for PortRange {
+    type Error = InvalidPortRange;
+
+    fn try_from(port: &ServicePort) -> Result<Self, InvalidPortRange> {
+        format!("{}/{}", port.protocol.as_deref().unwrap_or("TCP"), port.port).parse()
     }
 }
 

@@ -1,13 +1,14 @@
 //! One entry of a port list, which may lead to another port and have clients of its own.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::DerefMut, str::FromStr};
 
+use derive_more::Deref;
 use ipnet::IpNet;
 use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{InvalidPortRange, PortRange, Protocol, clients_of};
+use super::{InvalidPortRange, PortRange, clients_of};
 use crate::{
     Family, limits,
     range::{self, ParseError, parse_cidr},
@@ -15,7 +16,7 @@ use crate::{
 };
 
 /// One public port, or those from `port` to `endPort`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Deref)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "!has(self.endPort) || self.endPort >= self.port",
@@ -25,13 +26,9 @@ use crate::{
     "message": "the range would lead past port 65535: lower targetPort",
 }]))]
 pub struct PortRule {
-    #[serde(default)]
-    pub protocol: Protocol,
-    #[schemars(with = "i32", range(min = 1, max = 65535))]
-    pub port: u16,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<i32>", range(min = 1, max = 65535))]
-    pub end_port: Option<u16>,
+    #[serde(flatten)]
+    #[deref]
+    pub public: PortRange,
     /// The guest's port, or the first of its range. Absent means the same port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 1, max = 65535))]
@@ -44,22 +41,12 @@ pub struct PortRule {
 
 impl PortRule {
     /// `shift` is as [`Self::shift`] gives it.
-    pub fn new(
-        PortRange { protocol, port, end_port }: PortRange,
-        shift: u16,
-        source_ranges: Vec<IpNet>,
-    ) -> Self {
-        Self {
-            protocol,
-            port,
-            end_port,
-            target_port: (shift != 0).then(|| port.wrapping_add(shift)),
-            source_ranges,
-        }
+    pub fn new(public: PortRange, shift: u16, source_ranges: Vec<IpNet>) -> Self {
+        Self { public, target_port: (shift != 0).then(|| public.port.wrapping_add(shift)), source_ranges }
     }
 
     pub fn range(&self) -> PortRange {
-        PortRange::new(self.protocol, self.port, self.end_port.unwrap_or(self.port))
+        PortRange::new(self.protocol, self.port, self.public.last())
     }
 
     /// What to add to a public port, wrapping, to get the guest's.
@@ -80,6 +67,12 @@ impl PortRule {
     pub(super) fn fits(&self) -> bool {
         let more = self.range().last().checked_sub(self.port);
         more.and_then(|more| self.target_port.unwrap_or(self.port).checked_add(more)).is_some()
+    }
+}
+
+impl DerefMut for PortRule {
+    fn deref_mut(&mut self) -> &mut PortRange {
+        &mut self.public
     }
 }
 

@@ -8,7 +8,7 @@ use mooring_api::{
     attachment::{Egress, Failover},
     class::Delivery,
     egress::EgressRule,
-    filter::{Contradiction, Filter, Method, PortRule},
+    filter::{Contradiction, Filter, Method, PortRange, PortRule},
     keys::annotation,
     limits::{
         EGRESS_RULES_PER_WORKLOAD, PORTS_PER_ADDRESS, RANGES_PER_EGRESS_RULE, SOURCE_RANGES_PER_ADDRESS,
@@ -169,7 +169,7 @@ fn unchecked_filter(
     let listed = service
         .ports
         .iter()
-        .map(|port| format!("{}/{}", port.protocol.as_deref().unwrap_or("TCP"), port.port).parse())
+        .map(|port| PortRange::try_from(port).map(PortRule::from))
         .filter(|port| !port.as_ref().is_ok_and(is_covered));
     let entries = within(listed.chain(extra.iter().cloned().map(Ok)), "ports", PORTS_PER_ADDRESS)?;
     Ok((Filter { method: Method::PortList, allow_icmp, source_ranges, ..Filter::default() }, entries))
