@@ -1,5 +1,6 @@
 //! Reads the node's network: its interfaces, routes, rules and sysctls.
 
+mod messages;
 pub(crate) mod netlink;
 mod sandboxes;
 mod selectors;

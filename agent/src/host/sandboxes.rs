@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use nix::time::ClockId;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 
-use super::{Host, Sandbox, Sandboxes, netlink::own_address};
+use super::{Host, Sandbox, Sandboxes, messages::own_address};
 
 impl Sandboxes {
     pub(crate) async fn read(host: &Host) -> Result<Self> {

@@ -15,7 +15,7 @@ use rtnetlink::{
 
 use super::{
     Netlink,
-    netlink::{family, ip},
+    messages::{family, ip},
     view::everything,
 };
 use crate::timeout::{KERNEL, within};
