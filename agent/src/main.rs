@@ -8,6 +8,8 @@ mod desired;
 mod host;
 mod inspect;
 mod plan;
+#[cfg(test)]
+mod property_tests;
 mod reconcile;
 mod run;
 mod settings;

@@ -306,10 +306,10 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
-    use crate::plan::fixtures;
+    use crate::property_tests::seeded;
 
     proptest! {
-        #![proptest_config(fixtures::seeded())]
+        #![proptest_config(seeded())]
 
         #[test]
         fn every_route_over_an_address_is_found_in_order(nets in vec((any::<u8>(), 0..=8_u8), 0..24), first: u8) {

@@ -11,10 +11,10 @@ use mooring_api::{
     nat::*,
     restrictions::{Limits, Rate},
 };
-use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use proptest::{collection::vec, prelude::*};
 
 use super::{Binding, Bindings, Cache, Dad, Inputs, Plan, Uplink, VethBindings};
-pub(crate) use crate::desired::fixtures::*;
+pub(crate) use crate::{desired::fixtures::*, property_tests::seeded};
 use crate::{
     desired::{Desired, NatMaps, NodeConfig},
     host::{ForeignRoute, Hop, Host, Index, Link, MAIN_TABLE},
@@ -111,10 +111,6 @@ impl Node {
 
 pub(crate) fn by_name(maps: &[&NATMap]) -> NatMaps {
     maps.iter().map(|&map| (map.metadata.name.clone().unwrap(), Arc::new(map.clone()))).collect()
-}
-
-pub(crate) fn seeded() -> ProptestConfig {
-    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
 
 /// Ports crowd at both ends of their range, so that they touch and overlap.
