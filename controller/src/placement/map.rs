@@ -6,10 +6,9 @@ use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use mooring_api::{
-    Family, Reason,
-    attachment::Egress,
+    Reason,
     keys::label,
-    limits::{ADDRESSES_PER_WORKLOAD, EGRESS_RULES_PER_WORKLOAD},
+    limits::ADDRESSES_PER_WORKLOAD,
     nat::{Entry, NATMapSpec, Role, Summary, Withdrawal, Workload, WorkloadKind},
 };
 use serde_json::json;
@@ -17,8 +16,8 @@ use serde_json::json;
 use super::{
     Backend, Desired, Site,
     announcer::first_renewal_due,
+    egress::{self, present},
     handover::{self, predecessors},
-    service_config::was_auto,
 };
 use crate::{
     decision::{Context, Lock, Plan, Subject, replacement},
@@ -106,20 +105,17 @@ fn entries(
     maps: &[&Row<NatMap>],
     plan: &mut Plan,
 ) -> Vec<Entry> {
-    let present = |entry: &Entry| {
-        maps.iter().filter_map(|map| map.entry(entry.address)).find(|old| old.service == entry.service)
-    };
     let wanted = desired_by_age
         .iter()
         .flat_map(|desired| desired.entries.iter().map(|entry| (entry, desired.config.egress)));
     let is_clogged =
         maps.iter().any(|map| !map.is_confirmed && map.spec.withdrawing.len() >= WITHDRAWALS_BEFORE_FULL);
     let mut room = ADDRESSES_PER_WORKLOAD
-        .saturating_sub(wanted.clone().filter(|(entry, _)| present(entry).is_some()).count());
+        .saturating_sub(wanted.clone().filter(|(entry, _)| present(maps, entry).is_some()).count());
 
     let mut admitted = Vec::new();
     for (entry, egress) in wanted {
-        if present(entry).is_none() {
+        if present(maps, entry).is_none() {
             let others = predecessors(cx, workload, entry.address);
             let ends =
                 others.into_iter().map(|other| handover::patience_ends(other, workload, entry.address));
@@ -133,51 +129,8 @@ fn entries(
         }
         admitted.push((entry.clone(), egress));
     }
-    for family in Family::ALL {
-        rank_egress_rules(
-            admitted.iter_mut().map(|(entry, _)| entry).filter(|it| Family::of(it.address) == family),
-        );
-        // A suspended address comes first whatever its tenant says, as the primary has no fallback.
-        let willing = admitted.iter_mut().filter(|(entry, egress)| {
-            Family::of(entry.address) == family
-                && entry.delivery.is_translated()
-                && (entry.suspended || *egress != Egress::Never)
-        });
-        let mut willing = willing
-            .sorted_by_key(|(entry, egress)| (!entry.suspended, *egress != Egress::Primary))
-            .collect_vec();
-        // An address that arrives, or whose egress is edited, takes its place by rank. But if the first
-        // by rank has been served as a secondary all along, the running workload keeps the primary it has.
-        let was = |(entry, egress): &(Entry, Egress), primary: bool| {
-            *egress == Egress::Auto
-                && !entry.suspended
-                && present(entry).is_some_and(|old| !old.suspended)
-                && maps
-                    .iter()
-                    .filter_map(|map| map.entry(entry.address))
-                    .all(|old| old.egress == primary && was_auto(old))
-        };
-        let is_settled = willing.first().is_some_and(|first| was(first, false));
-        let incumbent = willing.iter().position(|it| is_settled && was(it, true));
-        if let Some((entry, _)) = willing.get_mut(incumbent.unwrap_or(0)) {
-            entry.egress = workload.kind != WorkloadKind::Service;
-        }
-    }
+    egress::choose(workload, &mut admitted, maps);
     admitted.into_iter().map(|(entry, _)| entry).sorted_by_key(|entry| entry.address).collect()
-}
-
-/// The oldest come first, and an entry whose rules do not all fit has none.
-fn rank_egress_rules<'a>(by_age: impl Iterator<Item = &'a mut Entry>) {
-    let mut taken = 0;
-    for entry in by_age.filter(|entry| !entry.egress_for.is_empty()) {
-        let count = entry.egress_rules().len();
-        if taken + count <= EGRESS_RULES_PER_WORKLOAD {
-            entry.egress_rank = Some(taken as u8);
-            taken += count;
-        } else {
-            entry.egress_for.clear();
-        }
-    }
 }
 
 /// What one of the workload's nodes should hold, withdrawals apart.
@@ -222,7 +175,7 @@ fn check_progress(cx: &Context, map: &Row<NatMap>, desired_by_age: &[Desired], p
         return plan.revisit_at(due);
     }
     let message = format!(
-        "{} is migrating to node {}, which has not programmed its addresses; mend that node's agent or cancel the migration",
+        "{} is migrating to node {}, which has not programmed its addresses; repair that node's agent or cancel the migration",
         map.spec.workload.name, map.spec.node_name
     );
     desired_by_age

@@ -6,6 +6,7 @@
 mod announcer;
 mod backend;
 pub(crate) mod config;
+mod egress;
 mod handover;
 mod holder;
 pub(crate) mod map;
