@@ -40,6 +40,10 @@ pub fn parse_cidr(text: &str) -> Result<IpNet, ParseError> {
     if net == net.trunc() { Ok(net) } else { Err(ParseError::HostBits(net)) }
 }
 
+pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
+    a.contains(b) || b.contains(a)
+}
+
 /// For a field whose schema is `WrittenCidr`.
 pub(crate) fn written_cidrs<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<IpNet>, D::Error> {
     let texts: Vec<String> = serde::Deserialize::deserialize(input)?;

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::LazyLock};
 
 use ipnet::IpNet;
-use mooring_api::nat::NATConfigSpec;
+use mooring_api::{nat::NATConfigSpec, range::overlap};
 
 use super::{Binding, Bindings};
 use crate::host::Host;
@@ -48,10 +48,6 @@ impl Ranges {
     pub(crate) fn is_in_cluster(&self, address: IpAddr) -> bool {
         holds(&self.cluster, address)
     }
-}
-
-pub(super) fn overlap(a: &IpNet, b: &IpNet) -> bool {
-    a.contains(b) || b.contains(a)
 }
 
 fn holds(sorted: &[IpNet], address: IpAddr) -> bool {

@@ -6,13 +6,10 @@ use ipnet::IpNet;
 use mooring_api::{
     limits::PREFIXES_PER_WORKLOAD,
     nat::{Entry, Failure, FailureReason, NATConfigSpec, NATMap, Role},
+    range::overlap,
 };
 
-use super::{
-    Binding, Inputs, Plan, Routed,
-    ranges::{aggregate, overlap},
-    refuse,
-};
+use super::{Binding, Inputs, Plan, Routed, ranges::aggregate, refuse};
 use crate::host::{Hop, Host, Index};
 
 /// A route with a gateway needs one neighbour entry for a whole prefix. Nothing answers for this one.

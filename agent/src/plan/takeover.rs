@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use itertools::Itertools;
 use mooring_api::{
-    keys::label::TAKEOVER,
+    keys::{COZY_PROXY_TABLE, label::TAKEOVER},
     nat::{Failure, FailureReason, Problem},
 };
 
@@ -74,7 +74,7 @@ pub(crate) fn stand_aside(plan: &Plan, maps: &NatMaps, table: &CozyProxy) -> (Pl
     let too_old =
         "a takeover from cozy-proxy 0.1 or 0.2 would reset every open connection; upgrade it to 0.3 or later";
     let too_old = table.is_too_old.then(|| Problem::new("CozyProxyTooOld", too_old));
-    (idle, [Problem::new("CozyProxyTable", message)].into_iter().chain(too_old).collect())
+    (idle, [Problem::new(COZY_PROXY_TABLE, message)].into_iter().chain(too_old).collect())
 }
 
 #[cfg(test)]

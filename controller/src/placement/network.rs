@@ -10,6 +10,7 @@ use mooring_api::{
         self, cilium,
         kube_ovn::{EgressPolicy, EgressSelector, JOIN_SUBNET},
     },
+    range::overlap,
 };
 
 use crate::{
@@ -56,10 +57,9 @@ pub(super) fn check_clients(cx: &Context, own: IpAddr, source_ranges: &[IpNet]) 
     let mut subnets = cx.index.subnets.linked(&Link::Routed);
     let subnet = subnets.find(|subnet| subnet.nets.iter().any(|net| net.contains(&own)));
     let has_clients = |net: &IpNet| {
-        let overlaps = |range: &IpNet| range.contains(net) || net.contains(range);
         net.addr().is_ipv4() == own.is_ipv4()
             && !(cx.is_internal(net.network()) && cx.is_internal(net.broadcast()))
-            && (source_ranges.is_empty() || source_ranges.iter().any(overlaps))
+            && (source_ranges.is_empty() || source_ranges.iter().any(|range| overlap(range, net)))
     };
     match subnet.and_then(|subnet| subnet.spec.isolation(subnet.meta.key.name(), has_clients)) {
         Some(message) => Err(Problem::new(Reason::UnsupportedNetwork, message)),
