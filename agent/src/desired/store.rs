@@ -12,6 +12,7 @@ use tracing::debug;
 use super::{Desired, NodeConfig, Watched, fencing::Fencing, recovery};
 use crate::state_dir;
 
+/// This name and the key `terms` are those that 0.1.0 saved.
 const STATE: &str = "orders";
 /// The file is written anew once it has this many more changes than the node has NATMaps.
 const SPARE_RECORDS: usize = 16;

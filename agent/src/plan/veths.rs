@@ -13,6 +13,7 @@ use crate::{
     state_dir,
 };
 
+/// The name under which 0.1.0 saved them.
 const STATE: &str = "tethers";
 /// Stands for the veth of a pod that was gone before it could be bound. No interface has this index.
 const GONE: Index = 0;

@@ -52,7 +52,7 @@ fn class<'a>(cx: &Context<'a>, service: &Row<Service>) -> Result<Option<&'a Row<
     let class = cx.index.classes.named(&name).ok_or_else(|| {
         Problem::new(
             Reason::ClassNotFound,
-            format!("class {name:?} does not exist; mend the annotation {}", annotation::CLASS),
+            format!("class {name:?} does not exist; fix the annotation {}", annotation::CLASS),
         )
     })?;
     if is_ours(&class) && !suits(class) {

@@ -155,7 +155,7 @@ fn apply<'a>(
 ) -> Result<Option<(Holding<'a>, &'a Row<Service>)>, Problem> {
     let claim = cx.index.claims.get(key).ok_or_else(|| {
         let message = format!(
-            "there is no IPAddressClaim {:?} in this namespace; create it, or mend the annotation",
+            "there is no IPAddressClaim {:?} in this namespace; create it, or fix the annotation",
             key.name()
         );
         Problem::new(Reason::ClaimNotFound, message)

@@ -15,7 +15,7 @@ pub(crate) fn reconcile(cx: &Context, class: &Row<Class>, plan: &mut Plan) {
     for (at, (selector, _)) in class.allowances.iter().flatten().enumerate() {
         if let Err(error) = selector {
             let message = format!(
-                "allowances[{at}] and all after it admit nobody until its selector is mended: {error}"
+                "allowances[{at}] and all after it admit nobody until its selector is fixed: {error}"
             );
             plan.warn(class, Reason::InvalidAllowance, message);
         }

@@ -181,7 +181,7 @@ fn within<T: Ord, E: Display>(
     what: &str,
     most: usize,
 ) -> Result<Vec<T>, Problem> {
-    let closed = format!("the address admits nothing until its {what} are mended");
+    let closed = format!("the address admits nothing until its {what} are fixed");
     let items: Vec<T> = items
         .try_collect()
         .map_err(|error| Problem::new(Reason::InvalidFilter, format!("{closed}: {error}")))?;
