@@ -125,7 +125,7 @@ impl Filter {
         Self { ports, source_ranges, rules, ..*self }
     }
 
-    pub fn rule_for(&self, call: Call) -> Option<&PortRule> {
+    fn rule_for(&self, call: Call) -> Option<&PortRule> {
         let Call::Port(protocol, port) = call else { return None };
         self.rules.iter().find(|rule| rule.range().contains(protocol, port))
     }

@@ -95,7 +95,7 @@ pub(crate) fn flag(family: Family) -> &'static str {
 }
 
 /// A bridge with a set MAC address, which would otherwise change as ports come and go.
-pub fn bridge(name: &str) -> String {
+pub(crate) fn bridge(name: &str) -> String {
     let [a, b, c, d] = rand::random::<[u8; 4]>();
     format!("link add {name} address 02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x} up type bridge mcast_snooping 0\n")
 }

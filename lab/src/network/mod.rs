@@ -2,7 +2,7 @@
 
 pub mod addresses;
 pub(crate) mod bgp;
-pub mod fabric;
+pub(crate) mod fabric;
 pub(crate) mod host;
 pub mod ovn;
 pub(crate) mod routes;

@@ -208,7 +208,7 @@ impl Flow {
         self.echo_within(ANSWER, size).await
     }
 
-    pub async fn echo_within(&mut self, limit: Duration, size: usize) -> Result<()> {
+    async fn echo_within(&mut self, limit: Duration, size: usize) -> Result<()> {
         // A prime length, so that no misplaced segment can match by chance.
         let mut pattern = [0u8; 4099];
         rand::fill(&mut pattern[..size.min(4099)]);

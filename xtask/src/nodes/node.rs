@@ -67,7 +67,7 @@ impl Machine {
     }
 
     /// The interface that has the node's addresses.
-    pub(super) fn uplink_name(&self) -> String {
+    fn uplink_name(&self) -> String {
         match self.uplink {
             Uplink::Plain => "eth1".into(),
             Uplink::VlanOnBond => format!("bond0.{VLAN}"),

@@ -21,13 +21,8 @@ const SOUTHBOUND_PORT: u16 = 6642;
 /// How OVN's matches name the families.
 const IP: Dual<&str> = Dual { v4: "ip4", v6: "ip6" };
 
-/// Where a host on the LAN finds the northbound database.
-pub fn northbound() -> String {
-    format!("tcp:{}:{NORTHBOUND_PORT}", addresses::admin().v4)
-}
-
 /// Where a host on the LAN finds the southbound database.
-pub fn southbound() -> String {
+pub(super) fn southbound() -> String {
     format!("tcp:{}:{SOUTHBOUND_PORT}", addresses::admin().v4)
 }
 
@@ -62,12 +57,12 @@ impl Central {
     }
 
     /// Runs `ovn-nbctl`, with arguments as a shell takes them.
-    pub fn nbctl(&self, arguments: &str) -> Result<String> {
+    fn nbctl(&self, arguments: &str) -> Result<String> {
         control(&self.host, "ovn-nbctl", arguments)
     }
 
     /// Runs `ovn-sbctl`, with arguments as a shell takes them.
-    pub fn sbctl(&self, arguments: &str) -> Result<String> {
+    fn sbctl(&self, arguments: &str) -> Result<String> {
         control(&self.host, "ovn-sbctl", arguments)
     }
 
@@ -113,7 +108,7 @@ impl Central {
         .map(drop)
     }
 
-    pub fn remove_port(&self, port: &LogicalPort) -> Result<()> {
+    pub(crate) fn remove_port(&self, port: &LogicalPort) -> Result<()> {
         self.nbctl(&format!("lsp-del {}", port.name())).map(drop)
     }
 
@@ -136,19 +131,19 @@ impl Central {
     }
 
     /// Waits until the target of a migration has bound the port, and every chassis knows it.
-    pub fn await_target(&self, port: &LogicalPort) -> Result<()> {
+    pub(crate) fn await_target(&self, port: &LogicalPort) -> Result<()> {
         self.sbctl(&format!("wait-until port_binding {} 'additional_chassis!=[]'", port.name()))?;
         self.sync()
     }
 
     /// Waits until the target of a migration has seen the guest's RARP.
-    pub fn await_activation(&self, port: &LogicalPort) -> Result<()> {
+    pub(crate) fn await_activation(&self, port: &LogicalPort) -> Result<()> {
         let activated = "'options:additional-chassis-activated!=\"\"'";
         self.sbctl(&format!("wait-until port_binding {} {activated}", port.name())).map(drop)
     }
 
     /// Leaves the port to the node that the guest runs on.
-    pub fn end_migration(&self, port: &LogicalPort, node: &str) -> Result<()> {
+    pub(crate) fn end_migration(&self, port: &LogicalPort, node: &str) -> Result<()> {
         self.nbctl(&format!("lsp-set-options {} requested-chassis={node}", port.name())).map(drop)
     }
 

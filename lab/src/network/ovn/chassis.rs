@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use itertools::Itertools;
 
-use super::{MTU, mac_of, southbound};
+use super::{MTU, central::southbound, mac_of};
 use crate::{
     Node,
     fakes::kube_ovn,

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 pub use self::{
-    central::{Central, Direction, northbound, southbound},
+    central::{Central, Direction},
     chassis::{Chassis, LogicalPort},
 };
 use crate::{
