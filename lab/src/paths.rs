@@ -7,6 +7,7 @@ use std::{
 };
 
 pub const KUBERNETES_VERSION: &str = "1.34.3";
+pub const TRAEFIK_VERSION: &str = "3.7.1";
 pub const NODEJS_VERSION: &str = "22.22.3";
 
 pub fn checkout() -> &'static Path {
@@ -65,6 +66,15 @@ pub fn prometheus() -> PathBuf {
 /// The root of Debian's nginx, OpenSSH and vsftpd packages, unpacked. A new list needs a new number.
 pub fn servers() -> PathBuf {
     cache().join("servers-2")
+}
+
+pub fn traefik() -> PathBuf {
+    cache().join(format!("traefik-{TRAEFIK_VERSION}"))
+}
+
+/// What `lab/gateway-crds` prints.
+pub fn gateway_crds() -> PathBuf {
+    target().join("gateway-crds/crds.json")
 }
 
 /// The root of Debian 13's nft with its libraries, unpacked.

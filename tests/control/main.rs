@@ -7,6 +7,7 @@ mod attachments;
 #[path = "../../api/examples/provisioner/provision.rs"]
 mod example;
 mod fences;
+mod hostnames;
 mod ledger;
 mod neighbours;
 mod provisioners;

@@ -36,6 +36,20 @@ pub(crate) fn binaries(sh: &Shell) -> Result<()> {
     Ok(host_cargo(sh, "build").args(BINARIES.map(|name| format!("--bin={name}"))).run()?)
 }
 
+/// Writes the Gateway API's CRDs for the lab.
+pub(crate) fn gateway_crds(sh: &Shell) -> Result<()> {
+    Ok(sh.write_file(paths::gateway_crds(), crds_cargo(sh, "run").arg("--locked").read()?)?)
+}
+
+/// A cargo subcommand on `lab/gateway-crds`, which is a workspace of its own.
+pub(crate) fn crds_cargo<'a>(sh: &'a Shell, subcommand: &str) -> Cmd<'a> {
+    cargo(sh).env("CARGO_TARGET_DIR", paths::gateway_crds().with_file_name("build")).args([
+        subcommand,
+        "--manifest-path",
+        "lab/gateway-crds/Cargo.toml",
+    ])
+}
+
 /// Builds the eBPF objects that only tests and benchmarks use.
 pub(crate) fn test_objects(sh: &Shell) -> Result<()> {
     ebpf_cargo(sh, "build").arg("--examples").run()?;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lab::paths::{self, KUBERNETES_VERSION, NODEJS_VERSION};
+use lab::paths::{self, KUBERNETES_VERSION, NODEJS_VERSION, TRAEFIK_VERSION};
 use xshell::{Cmd, Shell, cmd};
 
 const RUST_VERSION: &str = "1.95.0";
@@ -75,6 +75,7 @@ pub(crate) fn prometheus(sh: &Shell) -> Result<()> {
 pub(crate) fn servers(sh: &Shell) -> Result<()> {
     let _lock = lock_cache()?;
     debian_packages(sh, &[("tshark", "tshark")])?;
+    conda_packages(sh, &paths::traefik(), &format!("traefik={TRAEFIK_VERSION}"))?;
     let (root, packages) = (paths::servers(), ["nginx", "openssh-server", "openssh-client", "vsftpd"]);
     once(&root, || unpack_debian(sh, &root, &packages, Dependencies::Missing))
 }

@@ -19,12 +19,14 @@ pub(crate) fn run(filter: Option<&str>, all_variants: bool) -> Result<()> {
     let _all = all_variants.then(|| sh.push_env(lab::shared::ALL_VARIANTS, "1"));
     build::everything()?;
     build::test_objects(&sh)?;
+    build::gateway_crds(&sh)?;
     setup::prometheus(&sh)?;
     setup::servers(&sh)?;
     trixie::nft(&sh)?;
     release::pack(&sh, &release::Options::default())?;
     if filter.is_none() {
         build::cargo(&sh).args(["fmt", "--all", "--check"]).run()?;
+        build::crds_cargo(&sh, "fmt").arg("--check").run()?;
         generate::run(true)?;
         shell_scripts(&sh)?;
         ui::check(&sh)?;
@@ -32,6 +34,7 @@ pub(crate) fn run(filter: Option<&str>, all_variants: bool) -> Result<()> {
         sh.cmd(paths::kubernetes().join("bin/helm")).args(["lint", "--quiet"]).arg(paths::chart()).run()?;
         let strict = ["--", "-D", "warnings"];
         build::host_cargo(&sh, "clippy").args(["--workspace", "--all-targets"]).args(strict).run()?;
+        build::crds_cargo(&sh, "clippy").args(strict).run()?;
         build::ebpf_cargo(&sh, "clippy").args(["--bins", "--examples"]).args(strict).run()?;
     }
     tests(&sh, filter)

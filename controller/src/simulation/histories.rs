@@ -1,5 +1,5 @@
 //! Seeded random histories with stale reads, lost requests and replies, crashes and two leaders.
-//! Three in four also have [upsets](super::upsets).
+//! Three in four also have [upsets](super::upsets), and one in five a [shared Gateway](super::routes).
 
 use std::panic::catch_unwind;
 
@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{
     objects::*,
     promises::{Memory, Promises},
+    routes::ROUTES,
     store::Store,
     world::{Controller, settings, settle},
 };
@@ -35,6 +36,7 @@ pub(super) struct History {
     settings: Settings,
     pub store: Store,
     has_upsets: bool,
+    shares_gateway: bool,
     /// An earlier state of the store, and what was true of it.
     pub snapshot: Option<(Store, Memory)>,
     /// What a restore under way has yet to create.
@@ -64,6 +66,10 @@ impl History {
             "public",
             merged(default_class(&["203.0.113.1-203.0.113.3", "2001:db8::1-2001:db8::2"]), policy),
         );
+        let shares_gateway = seed.is_multiple_of(5);
+        if shares_gateway {
+            store.share_gateway();
+        }
         let leaders = if seed.is_multiple_of(3) { 1 } else { 2 };
         Self {
             controllers: (0..leaders).map(|_| Controller::start(settings, &store)).collect(),
@@ -72,6 +78,7 @@ impl History {
             random,
             store,
             has_upsets: !seed.is_multiple_of(4),
+            shares_gateway,
             snapshot: None,
             restoring: Vec::new(),
             flights: Vec::new(),
@@ -160,6 +167,9 @@ impl History {
     /// A tenant or an admin does something.
     pub(super) fn act(&mut self) {
         let random = &mut self.random;
+        if self.shares_gateway && random.random_bool(0.8) {
+            return (0..2).for_each(|_| self.store.act_on_gateway(random));
+        }
         let namespace = *["a", "a", "b"].choose(random).unwrap();
         let (name, claim) = (*["x", "y", "z"].choose(random).unwrap(), *["x", "y"].choose(random).unwrap());
         let (id, ip) = (format!("{namespace}/{name}"), *V4.choose(random).unwrap());
@@ -226,13 +236,20 @@ impl History {
         ]
         .choose(&mut self.random)
         .unwrap();
+        let watched = match self.shares_gateway && self.random.random_bool(0.4) {
+            true => *[&ROUTES[..], &[Kind::Namespace]].concat().choose(&mut self.random).unwrap(),
+            false => watched,
+        };
         let controller = &mut self.controllers[at];
         match self.random.random_range(0..200) {
             0 => self.crash(at),
             1 => controller.begin_list(watched, &self.store),
             2..5 => self.stalled = (at, watched),
             5..10 => self.store.collect_garbage(),
-            10..15 => self.store.confirm_maps(),
+            10..15 => {
+                self.store.confirm_maps();
+                self.store.accept_routes();
+            }
             15..20 => self.store.pass(1),
             20 => self.strays.pop().into_iter().for_each(|request| _ = self.store.perform(&request)),
             21 | 22 => self.list_again(at),

@@ -5,6 +5,7 @@
 mod histories;
 mod objects;
 mod promises;
+mod routes;
 mod scenarios;
 mod store;
 mod upsets;

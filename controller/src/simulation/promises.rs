@@ -101,6 +101,7 @@ impl Promises {
 
     /// What must hold after every request.
     pub(super) fn check(&mut self, store: &Store) {
+        store.check_routes();
         let addresses = store.parsed::<Address>().map(|(_, address)| address).collect_vec();
         assert!(
             addresses.iter().map(|address| address.ip.as_ref().ok()).all_unique(),
@@ -161,6 +162,7 @@ impl Promises {
     /// What must hold once nothing is left to do.
     pub(super) fn check_settled(&self, store: &Store) {
         check_one_namespace_is_served(store);
+        store.check_settled_routes();
         let addresses = store.parsed::<Address>().collect_vec();
         for (meta, address) in &addresses {
             assert!(address.provisional.is_none(), "{} stays provisional", meta.key);

@@ -154,6 +154,7 @@ pub(super) fn settle(
             store.collect_garbage();
             if has_agents {
                 store.confirm_maps();
+                store.accept_routes();
             }
             if store.version == before {
                 return;

@@ -6,6 +6,7 @@ mod attachments;
 pub(crate) mod control_plane;
 pub(crate) mod etcd;
 mod expect;
+pub mod gateway_api;
 pub mod objects;
 pub(crate) mod parts;
 pub mod release;

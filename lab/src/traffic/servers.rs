@@ -1,4 +1,4 @@
-//! Real nginx, sshd and vsftpd, from Debian's packages, in a guest.
+//! Real nginx, sshd, vsftpd and Traefik in a guest.
 
 use std::{
     fs,
@@ -8,9 +8,14 @@ use std::{
 
 use anyhow::Result;
 use mooring_api::Family;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Host, eventually, paths};
+use crate::{
+    Host,
+    cluster::objects::{Edit, named},
+    eventually, paths,
+};
 
 /// It ends when this is dropped.
 pub struct Daemon {
@@ -43,7 +48,7 @@ fn unpacked(host: &Host, program: &str) -> Command {
 }
 
 impl Daemon {
-    /// Serves each name over TLS on its port, with a certificate of its own. A site answers with its name.
+    /// Serves each name on its port, with a certificate of its own, but port 80 without TLS. A site answers with its name.
     pub async fn nginx(host: &Host, sites: &[(&str, u16)]) -> Result<Self> {
         let folder = TempDir::new()?;
         let path = folder.path().display();
@@ -56,8 +61,9 @@ impl Daemon {
             let made = rcgen::generate_simple_self_signed([name.to_string()])?;
             fs::write(format!("{path}/{name}.crt"), made.cert.pem())?;
             fs::write(format!("{path}/{name}.key"), made.signing_key.serialize_pem())?;
+            let tls = if *port == 80 { "" } else { "ssl" };
             config += &format!(
-                "server {{ listen {port} ssl; listen [::]:{port} ssl; ssl_certificate {path}/{name}.crt; \
+                "server {{ listen {port} {tls}; listen [::]:{port} {tls}; ssl_certificate {path}/{name}.crt; \
                  ssl_certificate_key {path}/{name}.key; return 200 {name}; }}"
             );
         }
@@ -81,6 +87,33 @@ impl Daemon {
             ]
             .concat(),
         )
+    }
+
+    /// The Secret `NAMESPACE/NAME` with a site's certificate, for a Gateway that ends its TLS.
+    pub fn secret(&self, site: &str, id: &str) -> Result<Value> {
+        let [certificate, key] =
+            ["crt", "key"].map(|it| fs::read_to_string(self.file(&format!("{site}.{it}"))));
+        let data = json!({ "tls.crt": certificate?, "tls.key": key? });
+        Ok(named("v1", "Secret", id).with("type", "kubernetes.io/tls").with("stringData", data))
+    }
+
+    /// Serves the Gateways of the class `traefik` on these ports, and gives each `address` as its own.
+    pub async fn traefik(host: &Host, ports: &[u16], address: std::net::IpAddr) -> Result<Self> {
+        let mut traefik = host.command(paths::traefik().join("bin/traefik"));
+        traefik.args(ports.iter().map(|port| format!("--entrypoints.p{port}.address=:{port}"))).args([
+            "--global.checknewversion=false",
+            "--providers.providersthrottleduration=100ms",
+            "--providers.kubernetesgateway.experimentalchannel",
+            &format!("--providers.kubernetesgateway.statusaddress.ip={address}"),
+        ]);
+        let folder = TempDir::new()?;
+        traefik.stdin(Stdio::null()).stdout(fs::File::create(folder.path().join("log"))?);
+        Self { process: host.spawn(&mut traefik)?, folder }.listening(host, ports[0]).await
+    }
+
+    /// What Traefik has logged.
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.file("log"))?)
     }
 
     /// On port 22, for root with a key that is made for it.

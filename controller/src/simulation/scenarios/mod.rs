@@ -8,6 +8,7 @@ mod classes;
 mod engine;
 mod fence;
 mod gateways;
+mod hostnames;
 mod ledger;
 mod metallb;
 mod moves;
@@ -59,6 +60,7 @@ fn every_reason_is_checked_by_a_scenario_and_documented() {
         engine::ALL,
         fence::ALL,
         gateways::ALL,
+        hostnames::ALL,
         ledger::ALL,
         metallb::ALL,
         moves::ALL,

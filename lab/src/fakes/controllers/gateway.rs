@@ -5,6 +5,7 @@
 //! `spec.addresses`. The test starts the proxy: a pod labelled `app=web`.
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::items;
@@ -31,7 +32,9 @@ pub fn service_for(gateway: &Value) -> Value {
         "apiVersion": gateway["apiVersion"], "kind": "Gateway", "name": name, "uid": uid, "controller": true,
     });
     let class = spec["gatewayClassName"].as_str().and_then(|class| class.strip_prefix("fake."));
-    let ports = items(&spec["listeners"]).map(|it| json!({ "name": it["name"], "port": it["port"] }));
+    let ports = items(&spec["listeners"])
+        .unique_by(|it| it["port"].as_u64())
+        .map(|it| json!({ "name": it["name"], "port": it["port"] }));
     load_balancer(&format!("{namespace}/{name}-{uid:.8}"))
         .with("metadata.ownerReferences", json!([owner]))
         .with("metadata.annotations", spec["infrastructure"]["annotations"].clone())
