@@ -16,7 +16,7 @@ fn main() {
         experimental::httproutes::HttpRoute::crd(),
         experimental::tcproutes::TcpRoute::crd(),
         experimental::tlsroutes::TlsRoute::crd(),
-        standard::backendtlspolicies::BackendTLSPolicy::crd(),
+        standard::backendtlspolicies::BackendTlsPolicy::crd(),
         grants,
     ];
     for crd in &mut crds {
