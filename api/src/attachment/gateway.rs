@@ -14,7 +14,8 @@ use crate::schema;
     "message": "protocol is immutable: create another attachment",
 }, {
     // The older of two attachments gets a TCP listener, so an old one must not be able to move to another's.
-    "rule": "self.protocol != 'TCP' || self.?port == oldSelf.?port && self.?gatewayRef == oldSelf.?gatewayRef",
+    "rule": "self.protocol != 'TCP' || self.?port.orValue(0) == oldSelf.?port.orValue(0) && \
+        (has(self.gatewayRef) ? has(oldSelf.gatewayRef) && self.gatewayRef == oldSelf.gatewayRef : !has(oldSelf.gatewayRef))",
     "message": "with protocol TCP, port and gatewayRef are immutable: create another attachment",
 }]))]
 pub struct OnGateway {

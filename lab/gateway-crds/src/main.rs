@@ -24,5 +24,6 @@ fn main() {
         let approval = ("api-approved.kubernetes.io".into(), "unapproved, made for tests".into());
         crd.metadata.annotations = Some([approval].into());
     }
-    println!("{}", serde_json::json!(crds));
+    // The published CRDs drop a null, where these would store it.
+    println!("{}", serde_json::json!(crds).to_string().replace(r#""nullable":true"#, r#""nullable":false"#));
 }

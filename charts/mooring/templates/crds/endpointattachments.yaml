@@ -168,9 +168,7 @@ spec:
                 - message: "protocol is immutable: create another attachment"
                   rule: self.protocol == oldSelf.protocol
                 - message: "with protocol TCP, port and gatewayRef are immutable: create another attachment"
-                  rule: >-
-                    self.protocol != 'TCP' || self.?port == oldSelf.?port && self.?gatewayRef ==
-                    oldSelf.?gatewayRef
+                  rule: "self.protocol != 'TCP' || self.?port.orValue(0) == oldSelf.?port.orValue(0) && (has(self.gatewayRef) ? has(oldSelf.gatewayRef) && self.gatewayRef == oldSelf.gatewayRef : !has(oldSelf.gatewayRef))"
               loadBalancer:
                 description: Publishes the endpoint through a LoadBalancer Service of its own.
                 nullable: true
