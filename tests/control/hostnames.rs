@@ -17,7 +17,6 @@ use lab::{
     traffic::{Daemon, End},
 };
 use mooring_api::{
-    Family,
     Reason::{self, *},
     keys::{annotation, label},
 };
@@ -66,14 +65,13 @@ async fn two_tenants_share_one_address_by_hostname() -> Result<()> {
         let vm = lab.vm("a/db", "node-1").await?;
         let pod = lab.pod("b/app", "node-1", &[]).await?;
         let proxy = lab.pod("edge/traefik", "node-1", &[("app", "web")]).await?;
-        let _database = vm.end(Family::IPv4).serve(&[5432])?;
         let scene = Scene {
             lab,
             a: lab.tenant("a").await?,
             b: lab.tenant("b").await?,
             ip: lab.admin.bound(&lab.admin.apply(claim("edge/ip", json!({}))).await?).await?,
             servers: [
-                Daemon::nginx(&vm, &[(DB, 443)]).await?,
+                Daemon::nginx(&vm, &[(DB, 443), ("plain", 80)]).await?,
                 Daemon::nginx(&pod, &[(VAULT, 443), (SITE, 80)]).await?,
             ],
         };
@@ -104,9 +102,9 @@ impl Scene<'_> {
         self.servers[usize::from(name != DB)].curl(&self.client(), name, self.ip)
     }
 
-    fn fetch_plain(&self, name: &str, path: &str) -> Result<String> {
+    fn fetch_plain(&self, name: &str, port_and_path: &str) -> Result<String> {
         let curl = "curl --silent --show-error --max-time 20 --noproxy '*'";
-        self.lab.client().sh(&format!("{curl} --header 'Host: {name}' http://{}{path}", self.ip))
+        self.lab.client().sh(&format!("{curl} --header 'Host: {name}' http://{}{port_and_path}", self.ip))
     }
 
     async fn gives(&self, words: &str, fetch: impl Fn() -> Result<String>) -> Result<()> {
@@ -220,10 +218,12 @@ impl Scene<'_> {
     }
 
     async fn a_tcp_listener_goes_to_the_older(&self) -> Result<()> {
-        let older = self.a.apply(on_gateway("a/sql", "TCP", "sql.a.example")).await?;
+        let tcp = |id, hostname| on_gateway(id, "TCP", hostname).with("spec.gateway.targetPort", 80);
+        let older = self.a.apply(tcp("a/sql", "sql.a.example")).await?;
+        self.a.refuses(tcp("a/sql", "sql.a.example").with("spec.gateway.port", 80), "immutable").await?;
         self.a.shows(&older, "status.url", "tcp://sql.a.example:5432").await?;
-        self.lab.reaches((self.ip, 5432), "a/db").await?;
-        let younger = on_gateway("a/sql-too", "TCP", "other.a.example");
+        self.gives("plain", || self.fetch_plain("any", ":5432/")).await?;
+        let younger = tcp("a/sql-too", "other.a.example");
         self.refusal(&self.a, younger.clone(), ListenerInUse).await?;
 
         let route = self.a.get(&older).await?["status"]["routeName"].take();
@@ -232,7 +232,7 @@ impl Scene<'_> {
         self.a.delete(&older).await?;
         self.lab.admin.gone(&route).await?;
         self.a.shows(&younger, "status.url", "tcp://other.a.example:5432").await?;
-        self.lab.reaches((self.ip, 5432), "a/db").await.map(drop)
+        self.gives("plain", || self.fetch_plain("any", ":5432/")).await
     }
 
     async fn the_gateway_is_made_again(&self, db: &Value) -> Result<()> {

@@ -24,6 +24,6 @@ fn main() {
         let approval = ("api-approved.kubernetes.io".into(), "unapproved, made for tests".into());
         crd.metadata.annotations = Some([approval].into());
     }
-    // The published CRDs drop a null, where these would store it.
+    // The published CRDs store no null.
     println!("{}", serde_json::json!(crds).to_string().replace(r#""nullable":true"#, r#""nullable":false"#));
 }

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::objects::object;
+use super::objects::{Edit, object};
 use crate::{Lab, paths};
 
 pub const API_VERSION: &str = "gateway.networking.k8s.io/v1";
@@ -29,11 +29,11 @@ pub fn gateway(id: &str, listeners: &[Value]) -> Value {
 
 /// A listener that admits every namespace. One for `TLS` passes it through.
 pub fn listener(protocol: &str, port: u16) -> Value {
-    json!({
+    let listener = json!({
         "name": format!("{}-{port}", protocol.to_lowercase()),
         "protocol": protocol,
         "port": port,
-        "tls": (protocol == "TLS").then(|| json!({ "mode": "Passthrough" })),
         "allowedRoutes": { "namespaces": { "from": "All" } },
-    })
+    });
+    if protocol == "TLS" { listener.with("tls.mode", "Passthrough") } else { listener }
 }
