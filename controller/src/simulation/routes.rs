@@ -158,7 +158,10 @@ impl Store {
                     (hostname.clone(), is_own || given[annotation::DOMAINS] == *hostname)
                 }
             };
-            is_entitled.then_some((prize, ((meta.created, attachment.sequence, &meta.key), &meta.uid)))
+            is_entitled.then_some((
+                prize,
+                ((meta.created, attachment.sequence.unwrap_or(u64::MAX), &meta.key), &meta.uid),
+            ))
         });
         let winners =
             entitled.into_grouping_map().min().into_iter().map(|(prize, (_, uid))| (prize, Some(uid)));
