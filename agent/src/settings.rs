@@ -9,7 +9,7 @@ pub(crate) struct Settings {
     /// The name of this node's Node object.
     #[arg(long, env = "NODE_NAME")]
     pub(crate) node_name: String,
-    /// `auto` takes eBPF unless the kernel lacks TCX or the fast path would skip the CNI's network policy.
+    /// `auto` takes eBPF unless the kernel lacks TCX or the fast path would skip a firewall or network policy.
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub(crate) datapath: Preference,
     /// The most addresses that this node serves.
