@@ -165,7 +165,7 @@ impl Agent {
         let (confirmation, problems) = self.reconciler.confirm().await;
         let plan = &self.reconciler.plan;
         self.admin.metrics.errors.inc_by(confirmation.errors.len() as u64);
-        // While it is frozen, the plan is not about the cluster's NATMaps.
+        // While a restore of etcd has frozen the desired state, the plan is not about the cluster's NATMaps.
         let maps =
             watched.maps.iter().filter(|_| !desired.node.recovery.is_frozen()).flat_map(Listed::values);
         // Conditions keep whole seconds.

@@ -4,5 +4,5 @@
 pub const AUDIENCE: &str = "mooring";
 /// Carries the bare token, since the API server's pod proxy removes `Authorization`.
 pub const TOKEN_HEADER: &str = "mooring-token";
-/// The ServiceAccount, in the agents' namespace, whose tokens let an admin read maps and flows.
+/// The ServiceAccount, in the agents' namespace, whose tokens let an admin read metrics, maps, flows and traces.
 pub const INSPECTOR: &str = "mooring-inspector";

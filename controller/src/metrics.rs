@@ -33,7 +33,7 @@ pub(crate) fn describe(cx: &Context, registry: &Registry) -> Result<()> {
     Ok(())
 }
 
-/// Returns those that are Available.
+/// Registers the gauges of IPAddresses, and returns the addresses that are Available.
 fn describe_addresses(index: &Index, registry: &Registry) -> Result<BTreeSet<IpAddr>> {
     let labels = ["address", "class", "namespace", "claim", "attached", "user_kind"];
     let info =

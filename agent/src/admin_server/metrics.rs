@@ -33,7 +33,7 @@ pub(crate) struct Metrics {
     meter: Arc<Meter>,
 }
 
-/// What the kernel cannot tell.
+/// What the metrics need that cannot be read from the kernel.
 #[derive(Clone, Default)]
 struct Known {
     node: Option<NATNodeStatus>,

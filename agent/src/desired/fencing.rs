@@ -19,7 +19,7 @@ const GRACE: Duration = Duration::from_secs(3);
 pub(crate) struct Fencing(BTreeMap<IpAddr, Conflict>);
 
 struct Conflict {
-    /// `None` once that time has come.
+    /// `None` once the address is fenced.
     fence_at: Option<Instant>,
     /// How many times the NATMaps had been listed when it was heard.
     listings: u64,

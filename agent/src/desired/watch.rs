@@ -114,7 +114,7 @@ async fn absorb(
     client: &Client,
 ) {
     let entry = |mut guard: DeserializeGuard<NATMap>| {
-        // They take more memory than all the rest.
+        // `managedFields` take more memory than all the rest of a NATMap.
         guard.meta_mut().managed_fields = None;
         let name = guard.name_any();
         let unreadable = |InvalidObject { metadata, error }| Arc::new(Unreadable { metadata, error });

@@ -21,7 +21,7 @@ pub(crate) type Bindings = BTreeMap<IpAddr, Binding>;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Binding {
     pub(crate) address: IpAddr,
-    /// Of a routed address, the address itself.
+    /// The pod IP, or for a routed address that address itself.
     pub(crate) backend: IpAddr,
     pub(crate) routed: Option<Routed>,
     /// Differs for each holder of the address.
@@ -30,7 +30,7 @@ pub(crate) struct Binding {
     /// In the form that [`Filter::normalised`] gives.
     pub(crate) filter: Filter,
     pub(crate) egress: bool,
-    /// By their places among those of the backend.
+    /// Keyed by each rule's rank among all the egress rules of the backend.
     pub(crate) egress_for: BTreeMap<u8, EgressRule>,
     pub(crate) suspended: bool,
     /// The workload's, sorted and with no overlap.
@@ -46,7 +46,7 @@ pub(crate) struct Binding {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Routed {
     pub(crate) prefix_length: Option<u8>,
-    /// Its pod's, by which alone its packets come and go.
+    /// Its pod's veth, the only way in and out for its packets.
     pub(crate) veth: Index,
 }
 

@@ -45,7 +45,7 @@ pub(super) struct Translation {
 #[derive(Default)]
 pub(crate) struct Cache {
     config: NATConfigSpec,
-    /// By where the NATMap is in memory, which no other can be while it is held here.
+    /// Keyed by the NATMap's address in memory, which the `Arc` held here keeps from being reused.
     results: AHashMap<usize, (Arc<NATMap>, Vec<Candidate>)>,
 }
 

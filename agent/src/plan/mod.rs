@@ -79,7 +79,7 @@ pub(crate) struct Plan {
     /// Where an address waits for duplicate address detection. Until then it is not served at all.
     pub(crate) tentative: BTreeSet<Proxy>,
     pub(crate) uplinks: BTreeSet<Index>,
-    /// Those of them that the fast path can use.
+    /// The uplinks that the fast path can use.
     pub(crate) ethernet_uplinks: BTreeSet<Index>,
     /// The next hops of the default routes.
     pub(crate) gateways: BTreeSet<IpAddr>,
@@ -183,7 +183,8 @@ struct Taken<'a> {
     links: BTreeSet<Index>,
 }
 
-/// What the node already serves comes first, with `true`, so that no newcomer displaces it. Then the oldest.
+/// Each entry, with whether the node serves it already. Those come first, so that no newcomer displaces
+/// them, and then the oldest.
 fn by_precedence<'a>(
     inputs: Inputs<'a>,
     cache: &'a Cache,
@@ -202,7 +203,7 @@ fn by_precedence<'a>(
 }
 
 impl Plan {
-    /// Those of the translated addresses.
+    /// The interfaces that lead to the backends of translated addresses.
     pub(crate) fn backend_interfaces(&self) -> BTreeSet<Index> {
         // Only a routed address is its own backend.
         let translated = self.backends.iter().filter(|(backend, _)| !self.bindings.contains_key(backend));

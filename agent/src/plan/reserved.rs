@@ -16,7 +16,8 @@ pub(super) fn gateways(host: &Host, uplinks: &[Uplink]) -> impl Iterator<Item = 
     found.chain(uplinks.iter().map(|uplink| (uplink.gateway, uplink.interface.clone())))
 }
 
-/// Each with what it is. An address without a subnet is left out, as load balancers add those for Services.
+/// The addresses that the node's network uses, each with its role. An address without a subnet is left
+/// out, as load balancers add those for Services.
 pub(crate) fn reserved(host: &Host, uplinks: &[Uplink]) -> BTreeMap<IpAddr, String> {
     let mut reserved = BTreeMap::new();
     for link in host.links.values().filter(|link| !link.is_noarp) {
@@ -36,7 +37,7 @@ pub(crate) fn reserved(host: &Host, uplinks: &[Uplink]) -> BTreeMap<IpAddr, Stri
     reserved
 }
 
-/// What an address is that the host with `mac` answers for.
+/// Describes an address that another host, with this `mac`, answers for.
 pub(crate) fn in_use_by(mac: Mac, interface: &str) -> String {
     format!("in use by the host {:02x} on {interface}", mac.iter().format(":"))
 }

@@ -107,7 +107,7 @@ impl<K: Kernel> Reconciler<K> {
         self.veths.veth_of(&map.spec).is_some_and(|veth| !self.host.links.contains_key(&veth))
     }
 
-    /// Sets `host_due` by how much the event matters. The echo of our own write is none.
+    /// Sets `host_due` by how much the event matters. The echo of our own write is ignored.
     pub(crate) fn notice(&mut self, change: &Change, now: Instant) {
         let is_urgent = match change {
             Change::Added(route) if self.host.ours.routes.contains(route) => return,
@@ -132,7 +132,7 @@ impl<K: Kernel> Reconciler<K> {
     }
 
     pub(crate) async fn read_host(&mut self) -> Result<()> {
-        // In case it fails.
+        // Set first, so that a failed reading is tried again.
         self.host_due = Some(Instant::now() + RETRY);
         self.host = self.dataplane.kernel.read_host().await?;
         self.host_due = None;
@@ -150,12 +150,12 @@ impl<K: Kernel> Reconciler<K> {
         self.dataplane.refresh().await
     }
 
-    /// Sends those that duplicate address detection has due.
+    /// Sends the probes of duplicate address detection that are due.
     pub(crate) fn send_probes(&mut self, probe: impl Fn(Proxy, &Host)) {
         self.dad.take_probes(Instant::now()).for_each(|proxy| probe(proxy, &self.host));
     }
 
-    /// Says whether it wrote. Fails only if the kernel cannot be read: what it refuses goes into `errors`.
+    /// Returns whether it wrote to the kernel. Fails only if the kernel cannot be read: what it refuses goes into `errors`.
     pub(crate) async fn reconcile(
         &mut self,
         desired: &Desired,

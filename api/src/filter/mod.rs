@@ -145,7 +145,7 @@ impl Filter {
         }
     }
 
-    /// Gives the call as it reaches the guest.
+    /// Applies the filter to a client's call, and returns the call as it reaches the guest.
     pub fn judge(&self, client: IpAddr, call: Call) -> Result<Call, Refusal> {
         let clients = self.clients(call);
         if !clients.is_empty() && !clients.iter().any(|range| range.contains(&client)) {

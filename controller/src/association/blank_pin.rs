@@ -10,7 +10,7 @@ use crate::{
     index::{Claim, Provisioner, Row, Service},
 };
 
-/// An allocator may reach a new Service before we do. An older one has had its address in earnest.
+/// An allocator may reach a new Service before we do. Past this age, a Service's address is taken to be in use.
 const RACE: SignedDuration = SignedDuration::from_secs(60);
 
 /// The provisioner whose allocator must be kept off a Service that names a claim and has none of its addresses.

@@ -40,8 +40,8 @@ pub(super) trait Member {
 
 /// Why an attachment is not provisioned, and what that means for what it has rendered.
 pub(super) enum Stop {
-    /// That is removed.
+    /// What it has rendered is removed.
     Withdraw(Problem),
-    /// That stays as it is.
+    /// What it has rendered stays as it is.
     Wait(Problem),
 }

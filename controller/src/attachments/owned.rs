@@ -36,7 +36,7 @@ impl<'a, T: Record> Owned<'a, T> {
         self.all.first().copied().filter(|row| !row.meta.deleting)
     }
 
-    /// For the status.
+    /// The name that the status is to show, or empty if none is kept.
     pub(super) fn name(&self) -> String {
         self.kept().map(|row| row.meta.key.name().into()).unwrap_or_default()
     }

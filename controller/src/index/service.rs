@@ -86,7 +86,7 @@ fn addresses(texts: Option<Vec<String>>) -> Vec<IpAddr> {
     texts.iter().flatten().filter_map(|text| parse_address(&without_leading_zeros(text)).ok()).collect()
 }
 
-/// Kubernetes accepts them in a Service, and reads `010` as ten.
+/// Kubernetes accepts leading zeros in a Service, and reads `010` as ten.
 fn without_leading_zeros(address: &str) -> String {
     let trim = |part: &str| {
         let digits = part.trim_end_matches(['.', ':']).len();

@@ -10,7 +10,7 @@ use crate::{
     provisioners,
 };
 
-/// The most that the namespace may hold, if there is a most.
+/// How many addresses of the class the namespace may hold. `None` means no limit.
 pub(super) fn limit(index: &Index, class: &Row<Class>, namespace: &str) -> Result<Option<usize>, Problem> {
     let Some(allowances) = &class.allowances else { return Ok(None) };
     let entry = index.namespaces.named(namespace).and_then(|namespace| {

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The type of the condition whose message lists the nodes that have failed to announce a Service.
-/// A NATMap says so only until the address leaves its node, and then the address would come back.
+/// A NATMap shows a failure only until the address leaves that node, so without this list it would return there.
 pub(super) const FAILED_NODES: &str = "FailedNodes";
 /// How often those nodes are tried again while the present one serves nothing.
 const RETRY: SignedDuration = SignedDuration::from_secs(300);

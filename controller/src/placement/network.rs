@@ -43,7 +43,8 @@ pub(super) fn check(cx: &Context, pod: &Row<Pod>) -> Result<(), Problem> {
     }
 }
 
-/// `ip` is the cluster's, so if it is in no known range, neither are its neighbours. `what` says whose it is.
+/// Fails if `ip` lies in no known range, since the cluster's addresses around it would then count as outside.
+/// `what` is `pod` or `Service`.
 pub(super) fn check_range(cx: &Context, what: &str, ip: IpAddr) -> Result<(), Problem> {
     if cx.is_internal(ip) {
         return Ok(());

@@ -44,7 +44,7 @@ fn check_binding(cx: &Context, workload: &Workload) -> Result<(), Problem> {
     Err(Problem::new(Reason::UnsupportedBinding, message))
 }
 
-/// `None` until the node has programmed a routed one of these entries.
+/// The condition `GuestConfigured`. `None` until the node has programmed a routed one of these entries.
 pub(super) fn guest_configured(entries: &[Entry], map: &NatMap) -> Option<Verdict> {
     let routed = entries.iter().filter(|entry| entry.delivery.is_routed() && map.has_programmed(entry));
     let (missing, seen): (Vec<_>, Vec<_>) =

@@ -33,7 +33,7 @@ impl Contest<'_> {
         elder.map_or(Ok(()), |elder| Err(self.lost_to("attachment", &elder.meta)))
     }
 
-    /// Rivals find a TCP attachment by its status, so that is written before its route is.
+    /// Competing attachments find a TCP attachment by its status, so that is written before its route is.
     pub(super) fn check_announced(&self) -> Result<(), Problem> {
         let is_announced = self.protocol != GatewayProtocol::Tcp
             || self.attachment.status.gateway.as_ref().is_some_and(|it| self.place.is(it));
