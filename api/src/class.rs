@@ -53,7 +53,7 @@ pub struct IPAddressClassSpec {
     /// Copied to each new address.
     #[serde(default)]
     pub reclaim_policy: ReclaimPolicy,
-    /// How long an address stays Released before anyone may claim it. Unset, zero or less means for ever.
+    /// How long an address stays Released before anyone may claim it. Unset, zero or less means for ever, unless the address is to be deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<schema::GoDuration>")]
     pub release_delay: Option<Duration>,

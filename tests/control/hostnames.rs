@@ -205,7 +205,12 @@ impl Scene<'_> {
             self.lab.kubectl(&[verb, "namespace", "a", "--overwrite", change, "--as=tenant-of-a"])
         };
         eventually("the tenant may edit it", async || edit("label", "harmless=yes")).await?;
-        for (verb, key) in [("label", label::HOST), ("annotate", annotation::DOMAINS)] {
+        for (verb, key) in [
+            ("label", label::HOST),
+            ("label", label::GATEWAY_OWNER),
+            ("annotate", annotation::DOMAINS),
+            ("annotate", annotation::GATEWAY),
+        ] {
             let refusal = edit(verb, &format!("{key}={VAULT}")).err().context("a tenant took a domain")?;
             ensure!(format!("{refusal:#}").contains("ask an admin for a domain"), "{refusal:#}");
         }
@@ -229,7 +234,7 @@ impl Scene<'_> {
         let route = self.a.get(&older).await?["status"]["routeName"].take();
         let id = format!("a/{}", route.as_str().context("no route")?);
         let route = self.lab.admin.get(&named("gateway.networking.k8s.io/v1alpha2", "TCPRoute", &id)).await?;
-        self.a.delete(&older).await?;
+        self.lab.kubectl(&["delete", "epa", "-n", "a", "sql", "--cascade=orphan", "--as=tenant-of-a"])?;
         self.lab.admin.gone(&route).await?;
         self.a.shows(&younger, "status.url", "tcp://other.a.example:5432").await?;
         self.gives("plain", || self.fetch_plain("any", ":5432/")).await

@@ -30,7 +30,7 @@ pub struct OnGateway {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 1, max = 65535))]
     pub port: Option<u16>,
-    /// The endpoint's port. Absent means its only one, else 80 for HTTP, 443 for TLS, and the Gateway's for TCP.
+    /// The endpoint's port. Absent means a Service's only one, else 80 for HTTP, 443 for TLS, and the Gateway's for TCP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 1, max = 65535))]
     pub target_port: Option<u16>,

@@ -85,12 +85,18 @@ spec:
 ---
 {{ include "mooring.binding" (dict "root" . "name" "plain-references" "spec" (dict "validationActions" (list "Deny"))) }}
 {{- /* Some platforms let a tenant make or edit its own Namespace. */}}
-{{- $key := printf "%s/domains" $group }}
+{{- $granted := dict }}
+{{- range list (printf "%s/domains" $group) (printf "%s/gateway" $group) }}
+{{- $_ := set $granted . (printf $annotation .) }}
+{{- end }}
+{{- range list "namespace.cozystack.io/host" "namespace.cozystack.io/gateway" }}
+{{- $_ := set $granted . (printf ".metadata.?labels[?'%s']" .) }}
+{{- end }}
 {{- include "mooring.fence" (dict
   "root" . "name" "domains" "group" "" "resource" "namespaces, namespaces/status, namespaces/finalize"
   "exempt" "authorizer.group('').resource('namespaces').check('patch').allowed()"
-  "fenced" (dict $key (printf $annotation $key) "namespace.cozystack.io/host" ".metadata.?labels[?'namespace.cozystack.io/host']")
-  "fix" "ask an admin for a domain"
+  "fenced" $granted
+  "fix" "ask an admin for a domain or a Gateway"
   "validationActions" (list "Deny")) }}
 {{- end }}
 

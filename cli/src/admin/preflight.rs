@@ -162,6 +162,17 @@ fn of_service(service: &Service, served: &[Desired]) -> Vec<Finding> {
         let change = format!("only {sources} may call {address}");
         differs(!entry.filter.source_ranges.is_empty(), "SourceRanges", change, "admits anyone");
         differs(has_extra_ports, "ExtraPorts", format!("{address} admits {ports}"), "closes the extra ports");
+        let change = format!("{address} remaps or narrows ports");
+        differs(!entry.filter.rules.is_empty(), "PortRules", change, "does neither");
+        let change = format!("chosen flows leave from {address}");
+        differs(!entry.egress_for.is_empty(), "EgressFor", change, "ignores that choice");
+        let is_restricted = !entry.blocked_outbound_ports.is_empty() || entry.limits != Default::default();
+        differs(
+            is_restricted,
+            "Restrictions",
+            format!("{address} has blocked ports or limits"),
+            "lifts them",
+        );
         differs(entry.suspended, "Suspended", format!("{address} is suspended"), "lets its traffic flow");
         let change = format!("the agent announces {address}");
         differs(entry.announce != Announce::None, "OwnAnnouncement", change, "leaves it unannounced");
@@ -188,6 +199,11 @@ mod tests {
         map.spec.addresses[0].announce = Announce::None;
         map.spec.addresses[0].filter.source_ranges.clear();
         assert_eq!(verdicts(&service, &[map.clone()]), []);
+        let mut restricted = map.clone();
+        restricted.spec.addresses[0].blocked_outbound_ports.push("25".parse().unwrap());
+        restricted.spec.addresses[0].egress_for.push("tcp/25".parse().unwrap());
+        let warnings = ["EgressFor", "Restrictions"].map(|reason| (State::Warning, reason.into()));
+        assert_eq!(verdicts(&service, &[restricted]), warnings);
         assert_eq!(verdicts(&service, &[]), [(State::Broken, "WaitingForNode".into())]);
         service.spec.as_mut().unwrap().external_traffic_policy = Some("Cluster".into());
         assert_eq!(verdicts(&service, &[map]), [(State::Broken, "TrafficPolicyNotLocal".into())]);

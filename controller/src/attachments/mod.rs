@@ -10,6 +10,7 @@ mod owned;
 mod slices;
 mod status;
 
+pub(crate) use gateway::sweep;
 use member::Member;
 use mooring_api::{Reason, attachment::GatewayProtocol};
 

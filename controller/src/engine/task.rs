@@ -51,7 +51,7 @@ impl Task {
     pub(crate) fn started_by(kind: Kind, key: &Key, index: &Index, settings: &Settings) -> Vec<Self> {
         use Stage::*;
         let stages: &[Stage] = match kind {
-            Kind::Attachment => &[Attachments],
+            Kind::Attachment | Kind::HttpRoute | Kind::TlsRoute | Kind::TcpRoute => &[Attachments],
             Kind::Class => &[Ledger, Provisioners],
             Kind::Address | Kind::Claim => &[Ledger, Provisioners, Association],
             Kind::Service => &[Association, Placement],
@@ -120,6 +120,7 @@ impl Task {
 fn reconcile_object(cx: &Context, stage: Stage, kind: Kind, key: &Key, plan: &mut Plan) -> Option<Subject> {
     use Stage::*;
     let Index { attachments, classes, claims, addresses, services, gateways, namespaces, .. } = cx.index;
+    let Index { http_routes, tls_routes, tcp_routes, .. } = cx.index;
     // Under another's schema allowances vanish, and its own controller binds the claims.
     let binds = stage == Ledger || (stage, kind) == (Provisioners, Kind::Claim);
     if binds && let Some(Problem { reason, message }) = neighbours::narrow_ledger(cx) {
@@ -134,6 +135,9 @@ fn reconcile_object(cx: &Context, stage: Stage, kind: Kind, key: &Key, plan: &mu
     }
     match (stage, kind) {
         (Attachments, Kind::Attachment) => attachments::reconcile(cx, attachments.get(key)?, plan),
+        (Attachments, Kind::HttpRoute) => attachments::sweep(cx, http_routes, http_routes.get(key)?, plan),
+        (Attachments, Kind::TlsRoute) => attachments::sweep(cx, tls_routes, tls_routes.get(key)?, plan),
+        (Attachments, Kind::TcpRoute) => attachments::sweep(cx, tcp_routes, tcp_routes.get(key)?, plan),
         (Ledger, Kind::Class) => ledger::class::reconcile(cx, classes.get(key)?, plan),
         (Ledger, Kind::Claim) => ledger::claim::reconcile(cx, claims.get(key)?, plan),
         (Ledger, Kind::Address) => ledger::address::reconcile(cx, addresses.get(key)?, plan),

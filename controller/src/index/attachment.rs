@@ -117,9 +117,11 @@ impl Attachment {
     fn gateway_link(&self) -> Option<Link> {
         let asked = self.spec.gateway.as_ref()?;
         match asked.protocol {
-            GatewayProtocol::Tcp => {
-                self.status.gateway.as_ref().map(|it| Link::Gateway(Key::new(&it.namespace, &it.name)))
-            }
+            GatewayProtocol::Tcp => self
+                .status
+                .gateway
+                .as_ref()
+                .map(|it| Link::Listener(Key::new(&it.namespace, &it.name), it.port)),
             _ => asked.hostname.parse().ok().map(Link::Hostname),
         }
     }

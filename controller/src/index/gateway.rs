@@ -1,6 +1,7 @@
 //! Gateways, and the Services that their controllers make for them.
 
 use itertools::Itertools;
+use jiff::Timestamp;
 use mooring_api::{
     gateway::{self, GatewayStatus, Listener},
     keys::annotation,
@@ -20,12 +21,18 @@ pub(crate) struct Gateway {
 impl Record for Gateway {
     type Object = gateway::Gateway;
 
-    fn parse(gateway: gateway::Gateway) -> Self {
+    fn parse(mut gateway: gateway::Gateway) -> Self {
+        let mut status = gateway.status.take().unwrap_or_default();
+        // Traefik stamps every condition anew for each route, which would wake all the Gateway's attachments.
+        let of_listeners = status.listeners.iter_mut().flat_map(|it| &mut it.conditions);
+        for condition in of_listeners.chain(&mut status.conditions) {
+            condition.last_transition_time.0 = Timestamp::UNIX_EPOCH;
+        }
         Self {
             claim: word(meta::annotation(&gateway.metadata, annotation::CLAIM)),
             address_choice: gateway.address_choice(),
             listeners: gateway.spec.listeners,
-            status: gateway.status.unwrap_or_default(),
+            status,
         }
     }
 

@@ -107,8 +107,10 @@ pub(crate) enum Link {
     Namespace(Box<str>),
     /// The attachments and routes for this hostname, and the Namespaces that have it as a domain.
     Hostname(Hostname),
-    /// The TCP attachments and TCPRoutes of this Gateway.
+    /// The TCPRoutes of this Gateway.
     Gateway(Key),
+    /// The TCP attachments on this port of this Gateway.
+    Listener(Key, u16),
     /// What carries the labels with this fingerprint.
     Labels(u64),
 }

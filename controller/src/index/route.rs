@@ -23,6 +23,7 @@ pub(crate) struct Route {
     pub spec: Value,
     pub application: Option<ApplicationRef>,
     pub is_tenant_facing: bool,
+    /// Only a route that we rendered has one.
     pub digest: Option<String>,
     /// Without its wildcards, which lose to any exact name.
     hostnames: Vec<Hostname>,
@@ -40,12 +41,12 @@ pub(crate) struct Section<'a> {
 }
 
 impl ParentRef {
-    fn gateway(&self, route: &Meta) -> Option<Key> {
+    pub(crate) fn gateway(&self, route: &Meta) -> Option<Key> {
         let namespace = self.namespace.as_deref().unwrap_or(route.key.namespace());
         self.kind.as_deref().is_none_or(|kind| kind == "Gateway").then(|| Key::new(namespace, &self.name))
     }
 
-    fn covers(&self, route: &Meta, section: Section) -> bool {
+    pub(crate) fn covers(&self, route: &Meta, section: Section) -> bool {
         self.gateway(route).as_ref() == Some(section.gateway)
             && self.section_name.as_deref().is_none_or(|name| Some(name) == section.listener)
             && self.port.is_none_or(|port| port == section.port)
@@ -60,7 +61,9 @@ impl Route {
         Self {
             application: ApplicationRef::of(metadata),
             is_tenant_facing,
-            digest: meta::annotation(metadata, annotation::DIGEST).map(String::from),
+            digest: meta::label(metadata, label::ATTACHMENT)
+                .and(meta::annotation(metadata, annotation::DIGEST))
+                .map(String::from),
             hostnames: hostnames.filter_map(|name| name.as_str()?.parse().ok()).collect(),
             parents: Vec::deserialize(&spec["parentRefs"]).unwrap_or_default(),
             answers: status.parents,
@@ -68,8 +71,14 @@ impl Route {
         }
     }
 
-    pub(crate) fn asks_for(&self, meta: &Meta, section: Section) -> bool {
-        self.parents.iter().any(|parent| parent.covers(meta, section))
+    pub(crate) fn asks_for_gateway(&self, meta: &Meta, gateway: &Key) -> bool {
+        self.parents.iter().any(|parent| parent.gateway(meta).as_ref() == Some(gateway))
+    }
+
+    /// Whether it asks for such a parent, and one has accepted it.
+    pub(crate) fn is_accepted(&self, is_such: impl Fn(&ParentRef) -> bool) -> bool {
+        let mut said = self.answers.iter().filter(|it| is_such(&it.parent_ref)).flat_map(|it| &it.conditions);
+        self.parents.iter().any(&is_such) && said.any(|it| it.type_ == "Accepted" && it.status == "True")
     }
 
     /// What the Gateway has said of the route in this section, of any generation.

@@ -55,6 +55,7 @@ pub(crate) struct Service {
     /// Whether it mirrors a Service of a tenant's own Kubernetes cluster.
     pub is_guest_mirror: bool,
     pub is_load_balancer: bool,
+    pub is_cluster_ip: bool,
     pub is_headless: bool,
     pub is_local: bool,
     pub requires_dual_stack: bool,
@@ -114,6 +115,7 @@ impl Record for Service {
             application: ApplicationRef::of(&metadata),
             is_guest_mirror: meta::label(&metadata, label::GUEST_SERVICE).is_some(),
             is_load_balancer: spec.type_.as_deref() == Some("LoadBalancer"),
+            is_cluster_ip: spec.type_.as_deref().is_none_or(|it| it == "ClusterIP"),
             is_headless: spec.cluster_ip.as_deref() == Some("None"),
             is_local: spec.external_traffic_policy.as_deref() == Some("Local"),
             requires_dual_stack: spec.ip_family_policy.as_deref() == Some("RequireDualStack"),

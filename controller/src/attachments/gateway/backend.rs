@@ -11,7 +11,7 @@ use mooring_api::{
     filter::Protocol,
     keys::label,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     attachments::{
@@ -68,9 +68,10 @@ pub(super) fn render<'a>(
         request.then_note(attachment, Reason::Rendered, "created a Service for the route".into());
         return Err(Problem::new(Reason::WaitingForGateway, "the route's Service is being created"));
     };
-    if service.is_load_balancer || service.selector != selector || service.ports != std::slice::from_ref(port)
-    {
-        let request = plan.patch(service, json!({ "spec": spec(&service.selector) }));
+    if !service.is_cluster_ip || service.selector != selector || service.ports != std::slice::from_ref(port) {
+        let mut spec = spec(&service.selector);
+        spec["externalName"] = Value::Null;
+        let request = plan.patch(service, json!({ "spec": spec }));
         request.then_note(
             attachment,
             Reason::Rendered,

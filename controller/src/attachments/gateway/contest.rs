@@ -42,24 +42,24 @@ impl Contest<'_> {
             .ok_or_else(|| Problem::new(Reason::WaitingForGateway, "the port is being reserved"))
     }
 
-    /// A Gateway prefers the oldest route, whoever made it. A losing attachment's goes in a moment.
+    /// An older route keeps its hostname on every listener, whoever made it. A losing attachment's goes in a moment.
     pub(super) fn check_routes(&self, cx: &Context, ours: Option<&Meta>) -> Result<(), Problem> {
-        let section = self.place.section();
+        let (section, is_tcp) = (self.place.section(), self.protocol == GatewayProtocol::Tcp);
         let is_ahead = |&(meta, route): &(&Meta, &Route)| {
             meta.controller().is_none_or(|owner| owner.uid != self.attachment.meta.uid)
                 && ours.is_none_or(|ours| meta.seniority() < ours.seniority())
-                && route.asks_for(meta, section)
-                && route.answers(meta, section).any(|it| it.type_ == "Accepted" && it.status == "True")
+                && route.is_accepted(|parent| match is_tcp {
+                    true => parent.covers(meta, section),
+                    false => parent.gateway(meta).as_ref() == Some(section.gateway),
+                })
         };
-        cx.index
-            .routes(&self.link())
-            .find(is_ahead)
-            .map_or(Ok(()), |(meta, _)| Err(self.lost_to("route", meta)))
+        let link = if is_tcp { Link::Gateway(section.gateway.clone()) } else { self.link() };
+        cx.index.routes(&link).find(is_ahead).map_or(Ok(()), |(meta, _)| Err(self.lost_to("route", meta)))
     }
 
     fn link(&self) -> Link {
         match self.protocol {
-            GatewayProtocol::Tcp => Link::Gateway(self.place.gateway.meta.key.clone()),
+            GatewayProtocol::Tcp => Link::Listener(self.place.gateway.meta.key.clone(), self.place.port),
             _ => Link::Hostname(self.hostname.clone()),
         }
     }

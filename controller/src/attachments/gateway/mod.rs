@@ -6,7 +6,9 @@ mod domain;
 mod place;
 mod route;
 mod status;
+mod sweep;
 
+use contest::Contest;
 use mooring_api::{
     Reason,
     attachment::{EndpointAttachmentStatus, GatewayProtocol, OnGateway},
@@ -14,6 +16,7 @@ use mooring_api::{
     hostname::Hostname,
 };
 use place::Place;
+pub(crate) use sweep::sweep;
 
 use super::{
     endpoint::Endpoint,
@@ -68,19 +71,27 @@ impl<'a, T: RouteRecord> Parts<'a, T> {
         self.is_kind_served.then_some(()).ok_or_else(|| Problem::new(Reason::RouteKindUnavailable, message))
     }
 
+    /// What the attachment has won, unless it may have no route.
+    fn admit(&self, cx: &Context, target: &Target) -> Result<Contest<'_>, Problem> {
+        let attachment = self.attachment;
+        gate::check_guards(cx, attachment, target)?;
+        check_suspension(cx, attachment, target.endpoint)?;
+        self.check_kind()?;
+        let (hostname, place) = self.granted.as_ref().map_err(Clone::clone)?;
+        let contest = Contest { attachment, protocol: self.asked.protocol, hostname, place };
+        contest.check_attachments(cx)?;
+        contest.check_routes(cx, self.routes.kept().map(|route| &route.meta))?;
+        Ok(contest)
+    }
+
     fn render(&self, cx: &Context, target: &Target, plan: &mut Plan) -> Result<String, Stop> {
         let Self { attachment, asked, routes, services, .. } = self;
-        gate::check_guards(cx, attachment, target).map_err(Stop::Withdraw)?;
-        check_suspension(cx, attachment, target.endpoint).map_err(Stop::Withdraw)?;
-        self.check_kind().map_err(Stop::Withdraw)?;
-        let (hostname, place) = self.granted.as_ref().map_err(|it| Stop::Withdraw(it.clone()))?;
-        let contest = contest::Contest { attachment, protocol: asked.protocol, hostname, place };
-        contest.check_attachments(cx).map_err(Stop::Withdraw)?;
+        let contest = self.admit(cx, target).map_err(Stop::Withdraw)?;
+        let Contest { hostname, place, .. } = contest;
         if routes.kept().is_none() {
             routes.check_gone().map_err(Stop::Wait)?;
             gate::check_applied(cx, attachment, target).map_err(Stop::Wait)?;
             contest.check_announced().map_err(Stop::Wait)?;
-            contest.check_routes(cx, None).map_err(Stop::Wait)?;
         }
         let rules = match target.endpoint {
             Endpoint::Route(own) => {
@@ -96,7 +107,6 @@ impl<'a, T: RouteRecord> Parts<'a, T> {
         };
         let spec = route::spec(asked.protocol, hostname, place, rules);
         let route = route::render(attachment, routes, spec, plan).map_err(Stop::Wait)?;
-        contest.check_routes(cx, Some(&route.meta)).map_err(Stop::Wait)?;
         status::acceptance(route, place).map_err(Stop::Wait)
     }
 }

@@ -145,6 +145,65 @@ scenarios! {
         assert_eq!(s.url("a/x"), "http://www.a.example");
     }
 
+    fn a_route_that_moves_gives_way_to_an_older_one_on_any_listener() {
+        let mut s = Scene::shared();
+        s.add(Gateway, "edge/second", gateway_with(&[listener("HTTP", 80), listener("HTTPS", 443)]));
+        let parents = json!([{ "name": "second", "sectionName": "https-443" }]);
+        s.add(HttpRoute, "edge/own", json!({ "spec": { "hostnames": ["www.a.example"], "parentRefs": parents } }));
+        s.add(Attachment, "a/x", on_gateway("HTTP", "www.a.example", Some(80)));
+        assert_eq!(s.url("a/x"), "http://www.a.example");
+        s.patch(Attachment, "a/x", json!({ "spec": { "gateway": { "gatewayRef": { "namespace": "edge", "name": "second" } } } }));
+        s.says(Attachment, "a/x", "Ready", HostnameInUse, "older route");
+        assert!(s.has_no_route());
+    }
+
+    fn a_tenant_cannot_keep_a_route_by_stalling_or_leaving_its_attachment() {
+        let served = || {
+            let mut s = Scene::shared();
+            s.add(Attachment, "a/x", site("www.a.example"));
+            (s.route().0, s)
+        };
+        let (route, mut s) = served();
+        s.patch(HttpRoute, &route, json!({ "metadata": { "ownerReferences": null } }));
+        assert!(!s.exists(HttpRoute, &route));
+
+        let (_, mut s) = served();
+        s.patch(Attachment, "a/x", json!({ "metadata": { "finalizers": [STUCK] } }));
+        s.delete(Attachment, "a/x");
+        assert!(s.has_no_route());
+
+        let forged = json!([{ "manager": "other", "subresource": "status", "time": "2099-01-01T00:00:00Z" }]);
+        for loss in [json!({ label::SUSPENDED: "a" }), json!({ label::HOST: null })] {
+            let (_, mut s) = served();
+            s.patch(Attachment, "a/x", json!({ "metadata": { "managedFields": forged } }));
+            s.told(Attachment, "a/x", OtherController, "");
+            s.patch(Namespace, "a", labels(loss));
+            assert!(s.has_no_route());
+        }
+    }
+
+    fn the_routes_service_cannot_be_pointed_out_of_the_namespace() {
+        let mut s = Scene::shared();
+        s.add(Attachment, "a/x", site("www.a.example"));
+        let outwards = json!({ "spec": { "type": "ExternalName", "externalName": "vm.b.svc" } });
+        s.patch(Service, &s.rendered("a/x").unwrap(), outwards);
+        let spec = &s.service_of("a/x")["spec"];
+        assert_eq!((&spec["type"], &spec["externalName"]), (&json!("ClusterIP"), &Value::Null));
+    }
+
+    fn a_suspended_vm_loses_its_route() {
+        let mut s = Scene::shared();
+        let owner = json!({
+            "apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstance", "name": "vm", "uid": "u", "controller": true,
+        });
+        s.patch(Pod, "a/vm", json!({ "metadata": { "ownerReferences": [owner] } }));
+        s.add(Attachment, "a/x", site("www.a.example"));
+        assert_eq!(s.url("a/x"), "http://www.a.example");
+        s.patch(Namespace, "a", annotations(json!({ "suspended-vm.local.sdn.cozystack.io/vm": "spam" })));
+        s.says(Attachment, "a/x", "Ready", Suspended, "spam");
+        assert!(s.has_no_route());
+    }
+
     fn a_tcp_listener_goes_to_the_oldest_that_it_admits() {
         let mut s = Scene::shared();
         s.add(Attachment, "b/p", on_gateway("TCP", "b.example", Some(PRIVATE_PORT)));
