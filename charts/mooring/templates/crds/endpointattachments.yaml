@@ -153,8 +153,8 @@ spec:
                     type: string
                   targetPort:
                     description: >-
-                      The endpoint's port. Absent means its only one, else 80 for HTTP, 443 for TLS,
-                      and the Gateway's for TCP.
+                      The endpoint's port. Absent means a Service's only one, else 80 for HTTP, 443
+                      for TLS, and the Gateway's for TCP.
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0

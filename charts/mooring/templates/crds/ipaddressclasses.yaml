@@ -199,7 +199,7 @@ spec:
               releaseDelay:
                 description: >-
                   How long an address stays Released before anyone may claim it. Unset, zero or
-                  less means for ever.
+                  less means for ever, unless the address is to be deleted.
                 maxLength: 49
                 nullable: true
                 type: string
