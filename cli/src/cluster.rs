@@ -198,6 +198,10 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
+    pub(crate) fn new(code: u16, message: &str) -> Self {
+        Self { code, message: message.trim().into() }
+    }
+
     pub(crate) fn is_denial(&self) -> bool {
         matches!(self.code, 401 | 403)
     }
@@ -222,9 +226,7 @@ pub(crate) fn plain(error: kube::Error) -> anyhow::Error {
         kube::Error::Api(status) if status.code == 404 && status.message.contains("page not found") => {
             anyhow!("this cluster does not have the kind; install Mooring's chart, or check --context")
         }
-        kube::Error::Api(status) => {
-            Answer { code: status.code, message: status.message.trim().into() }.into()
-        }
+        kube::Error::Api(status) => Answer::new(status.code, &status.message).into(),
         error => anyhow!(
             "no answer from the API server ({}); check that kubectl reaches it",
             anyhow!(error).root_cause()

@@ -4,9 +4,10 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ServiceAccount;
-use kube::{Api, ResourceExt};
+use kube::{Api, ResourceExt, client::Body, core::Status};
 use mooring_api::{
     nat::{NATNode, NATNodeStatus, PodRef},
     port::{AUDIENCE, INSPECTOR, TOKEN_HEADER},
@@ -26,7 +27,7 @@ const TOKEN_SECONDS: u32 = 600;
 pub(super) const FIND_PODS: &str =
     "see why its pod does not run: kubectl get pods -A -o wide -l app.kubernetes.io/name=mooring";
 
-/// An agent's answer, or why it gave none. Our own lack of a right is an error instead.
+/// What an agent was asked for, or why it did not come. Our own lack of a right is an error instead.
 pub(super) type Reply<T> = Result<T, Finding>;
 
 pub(super) struct Agents<'a> {
@@ -37,6 +38,35 @@ pub(super) struct Agents<'a> {
 
 pub(super) fn never_reported(subject: &str, node: &str) -> Finding {
     Finding::broken(subject, "AgentDown", &format!("no agent has reported from {node}")).with_fix(FIND_PODS)
+}
+
+enum Failure {
+    Unreachable(String),
+    /// In the agent's own words.
+    Refused(String),
+}
+
+impl Failure {
+    /// The API server reports a pod that it cannot reach in a `Status`, and an agent refuses in plain text.
+    fn read(body: &[u8]) -> Self {
+        match serde_json::from_slice::<Status>(body) {
+            Ok(status) => Self::Unreachable(status.message.replace("error trying to reach service: ", "")),
+            Err(_) => Self::Refused(String::from_utf8_lossy(body).trim().into()),
+        }
+    }
+
+    fn finding(self, node: &str, port: u16, logs: &str) -> Finding {
+        match self {
+            Self::Unreachable(why) => {
+                let message =
+                    format!("the agent of {node} does not answer, so its kernel stays as last programmed ({why})");
+                Finding::broken(node, "AgentDown", &message)
+                    .with_fix(format!("see why it stopped, or what blocks port {port}: {logs}"))
+            }
+            Self::Refused(why) => Finding::broken(node, "AgentError", &format!("{node} answers {why:?}"))
+                .with_fix(format!("try again, and if it lasts, see why: {logs}")),
+        }
+    }
 }
 
 impl<'a> Agents<'a> {
@@ -75,26 +105,26 @@ impl<'a> Agents<'a> {
             }
             token => token.with_context(rights)?,
         };
-        let request = http::Request::get(url).header(TOKEN_HEADER, token).body(Vec::new())?;
-        let response = timeout(TIMEOUT, self.cluster.client.request_text(request)).await;
-        let failure = match response.map(|it| it.map_err(plain)) {
-            Ok(Ok(text)) => {
+        let request = http::Request::get(url).header(TOKEN_HEADER, token).body(Body::empty())?;
+        let exchange = async {
+            let (head, body) = self.cluster.client.send(request).await?.into_parts();
+            Ok((head.status, body.collect_bytes().await?))
+        };
+        let failure = match timeout(TIMEOUT, exchange).await {
+            Ok(Ok((code, body))) if code.is_success() => {
                 let unreadable =
                     || format!("cannot read the answer of {name}; use the plugin of the cluster's version");
-                return serde_json::from_str(&text).map(Ok).with_context(unreadable);
+                return serde_json::from_slice(&body).map(Ok).with_context(unreadable);
             }
-            Ok(Err(error)) if error.downcast_ref().is_some_and(Answer::is_denial) => {
-                return Err(error.context(rights()));
+            Ok(Ok((code @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN), body))) => {
+                let (Failure::Unreachable(why) | Failure::Refused(why)) = Failure::read(&body);
+                return Err(anyhow!(Answer::new(code.as_u16(), &why)).context(rights()));
             }
-            Ok(Err(error)) => error.to_string().replace("error trying to reach service: ", ""),
-            Err(_) => format!("nothing came in {TIMEOUT:?}"),
+            Ok(Ok((_, body))) => Failure::read(&body),
+            Ok(Err(error)) => Failure::Unreachable(plain(error).to_string()),
+            Err(_) => Failure::Unreachable(format!("nothing came in {TIMEOUT:?}")),
         };
-        let message = format!(
-            "the agent of {name} does not answer, so its kernel stays as last programmed ({failure})"
-        );
-        let fix =
-            format!("see why it stopped, or what blocks port {port}: kubectl -n {namespace} logs {pod}");
-        Ok(Err(Finding::broken(&name, "AgentDown", &message).with_fix(fix)))
+        Ok(Err(failure.finding(&name, port, &format!("kubectl -n {namespace} logs {pod}"))))
     }
 
     async fn token(&self, namespace: &str) -> Result<String> {
@@ -111,5 +141,23 @@ impl<'a> Agents<'a> {
             tokens.insert(namespace.into(), (token.into(), now));
         }
         Ok(tokens[namespace].0.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_that_refuses_is_not_reported_as_down() {
+        let finding = |body: &str| Failure::read(body.as_bytes()).finding("node-1", 9733, "its logs");
+        let refused = finding("the agent has yet to read the kernel\n");
+        assert_eq!(refused.reason.unwrap(), "AgentError");
+        assert_eq!(refused.message, r#"node-1 answers "the agent has yet to read the kernel""#);
+
+        let message = "error trying to reach service: connection refused";
+        let down = finding(&json!({ "kind": "Status", "code": 503, "message": message }).to_string());
+        assert_eq!(down.reason.unwrap(), "AgentDown");
+        assert!(down.message.ends_with("as last programmed (connection refused)"), "{}", down.message);
     }
 }

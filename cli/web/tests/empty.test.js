@@ -50,6 +50,16 @@ test("the token leaves the link, which is then locked to another browser", async
   await screenshots(stranger, "locked");
 });
 
+test("the link of an earlier run does not lock the page", async ({ page, plugin, go }) => {
+  await shows(card(page, "Classes"));
+  const tab = await page.context().newPage();
+  await tab.goto(`${plugin.origin}/#/nodes?token=${"0".repeat(32)}`);
+  await shows(card(tab, "node-1"));
+  assert.doesNotMatch(tab.url(), /token/);
+  await go("addresses");
+  await shows(page.locator("main"), "No addresses yet");
+});
+
 test("the theme follows the system until one is chosen", async ({ page }) => {
   const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
   const light = await background();

@@ -15,6 +15,7 @@ test("drift and a dead agent show on their nodes and in their addresses' chains"
   await screenshots(page, "node-drift");
   await go("addresses/203.0.113.1");
   await page.getByLabel("Route in is broken").waitFor();
+  await shows(card(page, "Flows"), 'answers "the agent has yet to read the kernel"');
   await screenshots(page, "address-drift");
   await go("addresses/runner?namespace=ci");
   await page.getByLabel("Agent is broken").waitFor();

@@ -145,8 +145,8 @@ function drift({ answers }) {
 }
 
 /** @param {NodeMap} node */
-function health({ answers, drifted, findings }) {
-  if (!answers) return badge("broken", "Agent down");
+function health({ drifted, findings }) {
+  if (findings.some((it) => it.reason === "AgentDown")) return badge("broken", "Agent down");
   if (drifted > 0) return badge("broken", `${count(drifted, "address")} drifted`);
   const problems = findings.filter((it) => it.state !== "Ok");
   if (problems.length === 0) return badge("ok", "No drift");
