@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::{
     Family,
@@ -90,6 +91,13 @@ pub struct NATMapSpec {
 
 impl NATMap {
     pub const MAX_PEERS: usize = 8;
+
+    /// The name that the controller gives it, by which it can be read without a list.
+    pub fn name_for(workload: &Workload, node: &str) -> String {
+        let readable = format!("{}-{:.120}", workload.namespace, workload.name);
+        let digest = Sha256::digest(format!("{}/{node}", workload.uid));
+        format!("{}-{digest:.12x}", readable.trim_end_matches(['.', '-']))
+    }
 }
 
 impl NATMapSpec {
@@ -307,4 +315,20 @@ pub enum FailureReason {
     InvalidFilter,
     LimitExceeded,
     NodeError,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_the_same_in_every_release() {
+        let workload = Workload {
+            kind: WorkloadKind::Pod,
+            namespace: "shop".into(),
+            name: "web".into(),
+            uid: "u1".into(),
+        };
+        assert_eq!(NATMap::name_for(&workload, "node-1"), "shop-web-c80ae52c9de2");
+    }
 }

@@ -16,13 +16,17 @@ use lab::{
     fakes::kubelet,
     network::addresses::{BULK, Dual, FAR_LAN, FAR_PODS, PUBLIC, SERVICES},
 };
-use mooring_api::{Family, address::IPAddress, nat::NATConfig};
+use mooring_api::{
+    Family,
+    address::IPAddress,
+    nat::{NATConfig, NATMap, Workload},
+};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{
     gauges::settle,
-    seeder::{self, Swap, uid_of_copy},
+    seeder::{self, Swap, copied_uid, uid_of_copy},
 };
 
 const VMS_PER_NODE: u32 = 10;
@@ -114,6 +118,11 @@ impl Population {
         // The controller would rewrite a NATMap whose digests were the model's.
         let sandbox = |uid| digest(json!([uid, null]));
         let setting = |ips: Dual<IpAddr>| digest(json!([ips.both(), false, "L2", []]));
+        let workload = Workload { uid: copied_uid(&model.workload.uid, n), ..model.workload.clone() };
+        // Other swaps see to the namespace and the name that it starts with.
+        let end_of_name = |workload, node: &str| {
+            NATMap::name_for(workload, node).rsplit('-').next().unwrap_or_default().to_owned()
+        };
         vec![
             swap(&model.vm.namespace, &namespace),
             swap(&model.vm.name, &name),
@@ -126,6 +135,7 @@ impl Population {
             swap(&model.cluster_ip, &model.cluster_ip_of_copy(n)),
             (sandbox(pod_uid), sandbox(new_pod_uid)),
             (setting(model.vm.addresses), setting(ips)),
+            (end_of_name(&model.workload, &model.vm.node), end_of_name(&workload, &node_name(node))),
         ]
     }
 
@@ -149,6 +159,7 @@ struct Model {
     vm: Guest,
     address: IpAddr,
     node_uid: String,
+    workload: Workload,
     cluster_ip: Ipv4Addr,
     objects: Vec<Value>,
 }
@@ -178,7 +189,9 @@ impl Model {
         );
         objects.insert(0, get(&["ipaddresses.networking.k8s.io", &cluster_ip.to_string()])?);
         let node_uid = serde_json::from_value(get(&["node", &vm.node])?["metadata"]["uid"].take())?;
-        Ok(Self { vm, address, node_uid, cluster_ip, objects })
+        let map = objects.iter().find(|it| it["kind"] == "NATMap").context("the VM has no NATMap")?;
+        let workload = serde_json::from_value(map["spec"]["workload"].clone())?;
+        Ok(Self { vm, address, node_uid, workload, cluster_ip, objects })
     }
 
     /// In the half of the range that the model's is not in.

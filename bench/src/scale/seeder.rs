@@ -20,7 +20,11 @@ pub(super) type Swap = (String, String);
 /// The UID that copy number `n` has in place of the model's.
 pub(super) fn uid_of_copy(model: &Value, n: u32) -> Swap {
     let uid = model["metadata"]["uid"].as_str().unwrap_or_default();
-    (uid.into(), format!("{uid:.24}{n:012x}"))
+    (uid.into(), copied_uid(uid, n))
+}
+
+pub(super) fn copied_uid(uid: &str, n: u32) -> String {
+    format!("{uid:.24}{n:012x}")
 }
 
 /// Stores copies `0..count` of the objects of `model`. Each has UIDs of its own, and the same list of swaps.

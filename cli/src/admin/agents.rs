@@ -58,8 +58,9 @@ impl Failure {
     fn finding(self, node: &str, port: u16, logs: &str) -> Finding {
         match self {
             Self::Unreachable(why) => {
-                let message =
-                    format!("the agent of {node} does not answer, so its kernel stays as last programmed ({why})");
+                let message = format!(
+                    "the agent of {node} does not answer, so its kernel stays as last programmed ({why})"
+                );
                 Finding::broken(node, "AgentDown", &message)
                     .with_fix(format!("see why it stopped, or what blocks port {port}: {logs}"))
             }

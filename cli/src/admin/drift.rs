@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
 };
 
+use k8s_openapi::api::core::v1::Service;
 use mooring_api::{
     Family,
     filter::Filter,
@@ -34,6 +35,10 @@ fn repair(node: &str) -> String {
 impl Desired<'_> {
     pub(super) fn node(&self) -> &str {
         &self.map.spec.node_name
+    }
+
+    pub(super) fn serves(&self, service: &Service) -> bool {
+        service.metadata.uid.as_ref() == Some(&self.entry.service.uid)
     }
 
     /// Absent when the node only attracts the traffic, for kube-proxy or Cilium to forward.

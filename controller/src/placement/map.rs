@@ -9,7 +9,7 @@ use mooring_api::{
     Reason,
     keys::label,
     limits::ADDRESSES_PER_WORKLOAD,
-    nat::{Entry, NATMapSpec, Role, Summary, Withdrawal, Workload, WorkloadKind},
+    nat::{Entry, NATMap, NATMapSpec, Role, Summary, Withdrawal, Workload, WorkloadKind},
 };
 use serde_json::json;
 
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     decision::{Context, Lock, Plan, Subject, replacement},
-    index::{Key, Link, NatMap, Row, digest},
+    index::{Key, Link, NatMap, Row},
 };
 
 /// How long a migration's target may stay unprogrammed before people are told.
@@ -90,11 +90,6 @@ fn wait_for_elder(cx: &Context, desired_by_age: &[Desired]) -> Option<Timestamp>
     let oldest = desired_by_age.iter().find(|desired| !desired.entries.is_empty())?.service;
     let end = oldest.meta.created.checked_add(ELDER_PATIENCE).ok().filter(|&end| cx.now < end)?;
     cx.index.elders_of(cx.index.attachment_of(oldest)?).next().map(|_| end)
-}
-
-fn name(workload: &Workload, node: &str) -> String {
-    let readable = format!("{}-{:.120}", workload.namespace, workload.name);
-    format!("{}-{}", readable.trim_end_matches(['.', '-']), digest(format!("{}/{node}", workload.uid)))
 }
 
 /// The workload's addresses with their egress primaries chosen.
@@ -187,7 +182,7 @@ fn create(cx: &Context, spec: NATMapSpec, plan: &mut Plan) {
     let Some(node) = cx.index.nodes.named(&spec.node_name) else { return };
     let spec = summarised(spec);
     let metadata = json!({
-        "name": name(&spec.workload, &spec.node_name),
+        "name": NATMap::name_for(&spec.workload, &spec.node_name),
         "labels": { label::EXCLUDE_FROM_BACKUP: "true" },
         "ownerReferences": [node.as_owner()],
     });

@@ -12,7 +12,6 @@ use chain::{Facts, ServingNode};
 pub(super) use chain::{needs_local_policy, shown_by};
 use connection::Connection;
 pub(super) use connection::Target;
-use kube::ResourceExt;
 use mooring_api::{
     Family,
     address::IPAddress,
@@ -102,7 +101,7 @@ impl Explain {
         let service = holding.and_then(|holding| holding.service);
         let desired = drift::desired(maps)
             .filter(|it| {
-                Some(it.entry.address) == address && service.is_some_and(|service| serves(it, service))
+                Some(it.entry.address) == address && service.is_some_and(|service| it.serves(service))
             })
             .min_by_key(|it| it.map.spec.role != Role::Active);
         let serving = match desired {
@@ -142,17 +141,13 @@ impl Explain {
             let is_shown =
                 holding.service.is_some_and(|service| holding::shown(service).contains(&first(holding)));
             let is_served =
-                holding.service.is_some_and(|service| drift::desired(maps).any(|it| serves(&it, service)));
+                holding.service.is_some_and(|service| drift::desired(maps).any(|it| it.serves(service)));
             (!is_claimed, !is_shown, !is_served)
         });
         let recorded = || records.iter().filter_map(IPAddress::allocation).find(|it| it.holds(address));
         let whole = rightful.and_then(|holding| holding.around(address)).or_else(recorded);
         Ok((whole.or(Some(address)), rightful))
     }
-}
-
-fn serves(desired: &Desired, service: &impl ResourceExt) -> bool {
-    service.meta().uid.as_ref() == Some(&desired.entry.service.uid)
 }
 
 async fn read_node<'a>(

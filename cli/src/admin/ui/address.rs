@@ -5,11 +5,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use futures::future::try_join_all;
 use itertools::Itertools;
 use mooring_api::{inspect::Flow, range::parse_address, routed::Allocation};
 use serde_json::{Value, json};
 
 use super::{
+    maps,
     nodes::{Kernels, Programmed},
     preview,
     query::Query,
@@ -22,7 +24,7 @@ use crate::{
         flows,
     },
     cluster::{self, Cluster},
-    holding::{Holding, Inventory, Selector, if_installed},
+    holding::{Holding, Inventory, Selector},
 };
 
 const MAX_FLOWS: usize = 100;
@@ -106,20 +108,8 @@ async fn around(
         inventory.services.extend(more.services);
     }
 
-    let is_served =
-        |it: &Holding| it.service.is_some() && addresses.iter().any(|&ip| it.around(ip).is_some());
-    let node_of = |it: Holding| cluster::name(&it.attachment?.status.as_ref()?.node_name).ok();
-    let nodes: Option<BTreeSet<_>> =
-        inventory.holdings().into_iter().filter(is_served).map(node_of).collect();
-    let mut maps = Vec::new();
-    match nodes {
-        Some(nodes) => {
-            for node in nodes {
-                maps.extend(if_installed(cluster.list_by("spec.nodeName", &node).await)?);
-            }
-        }
-        // Only an attachment names its node.
-        None => maps = if_installed(cluster.list().await)?,
-    }
+    let is_served = |it: &Holding| addresses.iter().any(|&ip| it.around(ip).is_some());
+    let served = inventory.holdings().into_iter().filter(is_served);
+    let maps = try_join_all(served.map(|it| maps::serving(cluster, it))).await?.concat();
     Ok(Objects { inventory, records, maps, is_tenant: false })
 }
