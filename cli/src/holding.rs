@@ -6,7 +6,7 @@ use std::{
     str::FromStr,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
@@ -17,6 +17,7 @@ use mooring_api::{
     claim::{ASSOCIATED, IPAddressClaim},
     condition,
     gateway::Gateway,
+    hostname::Hostname,
     keys::{annotation, label},
     range::{parse_address, parse_cidr},
     routed::Allocation,
@@ -175,7 +176,7 @@ pub(crate) fn shown(service: &Service) -> Vec<IpAddr> {
     ingress.flatten().filter_map(|entry| parse_address(entry.ip.as_ref()?).ok()).collect()
 }
 
-/// An address, or a dual-stack pair, with one use of it. At least one part is present.
+/// An address or a dual-stack pair with one use of it, or a hostname on a shared Gateway. At least one part is present.
 #[derive(Clone, Copy)]
 pub(crate) struct Holding<'a> {
     pub(crate) claim: Option<&'a IPAddressClaim>,
@@ -193,6 +194,21 @@ impl<'a> Holding<'a> {
     /// The name of the Gateway that its Service was made for.
     pub(crate) fn gateway(&self) -> Option<&'a String> {
         self.service.and_then(gateway_of).map(|owner| &owner.name)
+    }
+
+    /// What it has in place of an address, if it is attached to a shared Gateway.
+    pub(crate) fn hostname(&self) -> Option<Hostname> {
+        self.attachment?.spec.gateway.as_ref()?.hostname.parse().ok()
+    }
+
+    /// Fails for a hostname, with this advice.
+    pub(crate) fn check_has_address(&self, advice: &str) -> Result<()> {
+        ensure!(
+            self.hostname().is_none(),
+            "{} is a hostname on a shared Gateway, and has no address of its own; {advice}",
+            self.name()
+        );
+        Ok(())
     }
 
     pub(crate) fn name(&self) -> String {
@@ -287,7 +303,7 @@ pub(crate) enum Part {
     Gateway,
 }
 
-/// How a person names an address.
+/// How a person names an address or a hostname.
 #[derive(Clone, Debug, PartialEq, derive_more::Display)]
 pub(crate) enum Selector {
     /// A prefix is also named by any part of it.
@@ -303,7 +319,8 @@ impl Selector {
             Self::Name(wanted, name) => (wanted, name),
         };
         if wanted.is_none()
-            && holding.addresses().into_iter().any(|it| IPAddress::name_for(it.first()) == *name)
+            && (holding.addresses().into_iter().any(|it| IPAddress::name_for(it.first()) == *name)
+                || holding.hostname().is_some_and(|it| it.to_string() == *name))
         {
             return true;
         }
@@ -333,7 +350,8 @@ impl FromStr for Selector {
             return text.parse().map(Self::Address).map_err(|error| error.to_string());
         }
         let Some((part, name)) = text.split_once('/') else {
-            return Ok(Self::Name(None, cluster::name(text)?));
+            let hostname = text.parse::<Hostname>().map(|it| it.to_string());
+            return Ok(Self::Name(None, hostname.or_else(|_| cluster::name(text))?));
         };
         let part = part.trim().parse().map_err(
             |_| "write an IP address, NAME, claim/NAME, attachment/NAME, service/NAME or gateway/NAME",
@@ -362,6 +380,7 @@ mod tests {
             ("192.0.2.7/32", "192.0.2.7"),
             ("2001:DB8:7:0::/64", "2001:db8:7::/64"),
             (" Web ", "web"),
+            ("Shop.Example.ORG.", "shop.example.org"),
             ("IPAddressClaim/Web", "claim/web"),
             ("svc/web.2", "service/web.2"),
         ] {

@@ -25,6 +25,7 @@ use crate::{
 
 const AFTER_HELP: &str = "\
 ADDRESS is an IP address or prefix, or the name of its claim, attachment, Service or Gateway.
+list, explain and detach also take a hostname.
 top, usage, preflight, adopt and restore cover every namespace unless --namespace names one.
 
 Exit status: 0 done or healthy, 1 failed, 2 wrong usage, 3 written but not ready in time,
@@ -47,7 +48,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// List addresses and what they are attached to
+    /// List addresses and hostnames, and what they are attached to
     #[command(aliases = ["ls", "get"])]
     #[command(after_help = "Examples:\n  kubectl mooring list -o wide\n  kubectl mooring list www --watch")]
     List(tenant::List),
@@ -56,11 +57,11 @@ enum Command {
         after_help = "Examples:\n  kubectl mooring reserve www\n  kubectl mooring reserve mail --family Dual --class premium"
     )]
     Reserve(tenant::Reserve),
-    /// Attach an address to a VM, a pod, a Service or another application
+    /// Attach an address, or a hostname on a shared Gateway, to a VM, a pod, a Service or another application
     #[command(
-        after_help = "Examples:\n  kubectl mooring attach www --to web --port 80,443\n  kubectl mooring attach ssh --new --to vm/web --port 2222:22@192.0.2.0/24\n  kubectl mooring attach mail --to pod/smtp-0 --port 25 --egress-for tcp/25\n  kubectl mooring attach vip --to service/routers --whole-ip --failover"
+        after_help = "Examples:\n  kubectl mooring attach www --to web --port 80,443\n  kubectl mooring attach ssh --new --to vm/web --port 2222:22@192.0.2.0/24\n  kubectl mooring attach mail --to pod/smtp-0 --port 25 --egress-for tcp/25\n  kubectl mooring attach vip --to service/routers --whole-ip --failover\n  kubectl mooring attach --hostname shop.example.org --to web"
     )]
-    Attach(tenant::Attach),
+    Attach(Box<tenant::Attach>),
     /// Open more ports of an attached address
     #[command(
         after_help = "Examples:\n  kubectl mooring open www --port 8443,udp/443\n  kubectl mooring open www --port 22@192.0.2.0/24"
@@ -82,7 +83,7 @@ enum Command {
         after_help = "Examples:\n  kubectl mooring guest-config web\n  kubectl mooring guest-config vm/web --interface eth0 --only netplan"
     )]
     GuestConfig(tenant::GuestConfig),
-    /// Take an address off its application, and keep it
+    /// Take an address off its application and keep it, or remove a hostname
     #[command(
         after_help = "Examples:\n  kubectl mooring detach www\n  kubectl mooring detach 203.0.113.7 --release"
     )]
@@ -90,9 +91,9 @@ enum Command {
     /// Give up an address that is not attached
     #[command(after_help = "Examples:\n  kubectl mooring release www")]
     Release(tenant::Release),
-    /// Follow an address from its claim to its node, for an admin into the kernel, and name what is broken
+    /// Follow an address from its claim to its node, for an admin into the kernel, or a hostname to its Gateway, and name what is broken
     #[command(
-        after_help = "Examples:\n  kubectl mooring explain 203.0.113.7\n  kubectl mooring explain www --from 192.0.2.9 --port 2222"
+        after_help = "Examples:\n  kubectl mooring explain 203.0.113.7\n  kubectl mooring explain www --from 192.0.2.9 --port 2222\n  kubectl mooring explain shop.example.org"
     )]
     Explain(admin::Explain),
     /// Serve a read-only web page of the addresses, and for an admin of the nodes, to this machine

@@ -16,7 +16,7 @@ use lab::{
 use mooring_api::{Family, address::IPAddress, claim::IPAddressClaim};
 use tempfile::TempDir;
 
-use crate::plugin::Plugin;
+use crate::{hostnames, plugin::Plugin};
 
 /// The name that the older chart gives to a printer column.
 const OLD_COLUMN: &str = "FORMERLY";
@@ -57,6 +57,11 @@ async fn the_manual_works_as_written_from_install_to_uninstall() -> Result<()> {
     Lab::builder().nodes(2).without_chart().without_controller_manager().with_image().run(test).await
 }
 
+/// The blocks of a page, but for a section that another test runs.
+fn without(page: &str, heading: &str) -> Result<Vec<Block>> {
+    Ok(manual::blocks(page)?.into_iter().filter(|block| block.heading != heading).collect())
+}
+
 impl Journey<'_> {
     /// Runs blocks with the plugin that the manual has installed.
     fn run(&self, blocks: &[Block], prelude: &str) -> Result<()> {
@@ -81,14 +86,14 @@ impl Journey<'_> {
             manual::blocks("docs/admin-guide.md")?.into_iter().partition(|it| it.heading == "Make a class");
         self.run(&first, "")?;
         let tenant = Plugin::of_tenant(self.0, TENANT).await?;
-        self.run(&manual::blocks("docs/tenant-guide.md")?, &tenant.prelude)?;
+        self.run(&without("docs/tenant-guide.md", hostnames::TENANTS_SECTION)?, &tenant.prelude)?;
 
         // The tenant's guide has moved the first address, and the other guides show traffic through it.
         let www = PUBLIC.host(1).v4;
         let mut flow = self.0.call(Tcp, (www, 443), standby.name()).await?;
         flow.echo(1000).await?;
         self.0.client_end(Family::IPv4).unanswered(Tcp, (www, 22)).await?;
-        self.run(&manual::blocks("docs/troubleshooting.md")?, "")?;
+        self.run(&without("docs/troubleshooting.md", hostnames::TROUBLE_SECTION)?, "")?;
         self.run(&rest, "")?;
         Ok(flow)
     }

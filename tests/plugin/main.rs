@@ -10,6 +10,7 @@ mod cozystack;
 mod distributions;
 mod explain;
 mod history;
+mod hostnames;
 mod journey;
 mod pages;
 mod plain;

@@ -157,7 +157,7 @@ impl ApplicationRef {
         })
     }
 
-    fn default_group() -> String {
+    pub fn default_group() -> String {
         "apps.cozystack.io".into()
     }
 }

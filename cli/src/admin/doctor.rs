@@ -238,7 +238,8 @@ fn holdings(inventory: &Inventory, addresses: &[IPAddress]) -> Vec<Finding> {
         let finding = Finding::warning(&format!("{namespace}/{name}"), obstacle.reason, &obstacle.message);
         Some(finding.with_fix(format!("kubectl mooring explain -n {namespace} {}", holding.title())))
     });
-    group("Addresses", troubled.chain(stuck).collect(), format!("{} held, and none is stuck", holdings.len()))
+    let held = holdings.iter().filter(|it| it.hostname().is_none()).count();
+    group("Addresses", troubled.chain(stuck).collect(), format!("{held} held, and none is stuck"))
 }
 
 #[cfg(test)]

@@ -82,7 +82,9 @@ pub(super) async fn addresses(cluster: &Cluster, selector: &Selector) -> Result<
         return Ok(vec![*address]);
     }
     let inventory = Inventory::read(cluster, Some(cluster.namespace())).await?;
-    Ok(inventory.find(selector, cluster.namespace())?.addresses())
+    let holding = inventory.find(selector, cluster.namespace())?;
+    holding.check_has_address("`kubectl mooring explain` shows the Gateway's, which others share")?;
+    Ok(holding.addresses())
 }
 
 pub(super) fn protocol(number: u8) -> String {

@@ -1,6 +1,6 @@
-//! `attach`: publishes an application on an address.
+//! `attach`: publishes an application on an address, or under a hostname.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{
     ArgGroup,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use itertools::Itertools;
 use kube::ResourceExt;
 use mooring_api::{
-    attachment::{Egress, EndpointAttachment, Failover, LoadBalancer},
+    attachment::{Egress, EndpointAttachment, EndpointAttachmentSpec, Failover, LoadBalancer},
     egress::EgressRule,
     filter::{Method, PortRule},
     range::parse_cidr,
@@ -18,6 +18,7 @@ use mooring_api::{
 use super::{
     attached,
     endpoint::{Target, title},
+    hostname::{self, Publication},
     on_refusal, report,
     reserve::Source,
     settings,
@@ -30,11 +31,12 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(group = ArgGroup::new("mode").args(["ports", "whole_ip", "load_balance"]).required(true).multiple(true))]
+#[command(group = ArgGroup::new("mode").args(["ports", "whole_ip", "load_balance", "hostname"]).required(true).multiple(true))]
 #[command(mut_arg("class", |it| it.requires("new")), mut_arg("family", |it| it.requires("new")))]
 pub(crate) struct Attach {
-    /// A reserved address or its name; with --new, a name for the attachment
-    address: Selector,
+    /// A reserved address or its name; with --new or --hostname, a name for the attachment
+    #[arg(required_unless_present = "hostname")]
+    address: Option<Selector>,
     #[command(flatten)]
     target: Target,
     /// Allow only these ports, such as 443,udp/51820,30000-30100. 2222:22 remaps one, and 22@192.0.2.0/24 gives it clients of its own
@@ -71,7 +73,9 @@ pub(crate) struct Attach {
     new: bool,
     #[command(flatten)]
     source: Source,
-    /// Replace the settings of an address that is attached already
+    #[command(flatten)]
+    publication: Publication,
+    /// Replace the settings of an address or hostname that is attached already
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
@@ -95,7 +99,14 @@ impl Attach {
 
     /// Gives the attachment's name, and the steps that make it as asked.
     pub(super) fn plan(&self, inventory: &Inventory, namespace: &str) -> Result<(String, Vec<Step>)> {
-        let address = &self.address;
+        if let Some(hostname) = &self.publication.hostname {
+            let spec = self.publication.spec(hostname, &self.target, inventory)?;
+            return match hostname::choose(self.address.as_ref(), hostname, inventory)? {
+                (name, Some(present)) => Ok((name, hostname::amend(present, spec, self.overwrite)?)),
+                (name, None) => Ok(creation(name, spec, namespace)),
+            };
+        }
+        let address = self.address.as_ref().context("name an address, or give --hostname")?;
         let endpoint = self.target.find(inventory)?;
         let mut spec = endpoint.spec(self.settings()?)?;
         let is_known = inventory.holdings().iter().any(|holding| address.matches(holding));
@@ -108,8 +119,9 @@ impl Attach {
                 bail!("namespace {namespace} has no address {address}; reserve it first, or add --new")
             }
             _ => match inventory.find(address, namespace)? {
-                Holding { attachment: Some(present), .. } => {
-                    let steps = self.amend(present, EndpointAttachment::new("", spec))?;
+                holding @ Holding { attachment: Some(present), .. } => {
+                    holding.check_has_address("choose another name")?;
+                    let steps = self.amend(address, present, EndpointAttachment::new("", spec))?;
                     return Ok((present.name_any(), steps));
                 }
                 Holding { claim: Some(claim), service: None, .. } => {
@@ -123,9 +135,7 @@ impl Attach {
                 holding => bail!("{address} is in use by {}; take it from there first", holding.title()),
             },
         };
-        let mut attachment = EndpointAttachment::new(&name, spec);
-        attachment.metadata.namespace = Some(namespace.into());
-        Ok((name, vec![Step::new(Action::Create, &attachment)]))
+        Ok(creation(name, spec, namespace))
     }
 
     fn settings(&self) -> Result<LoadBalancer> {
@@ -167,9 +177,13 @@ impl Attach {
     }
 
     /// The same command again changes nothing, and another must say that it means to.
-    fn amend(&self, present: &EndpointAttachment, mut wanted: EndpointAttachment) -> Result<Vec<Step>> {
-        let address = &self.address;
-        let old = settings::of(&present.spec, address)?;
+    fn amend(
+        &self,
+        address: &Selector,
+        present: &EndpointAttachment,
+        mut wanted: EndpointAttachment,
+    ) -> Result<Vec<Step>> {
+        let old = settings::of(&present.spec)?;
         let new = wanted.spec.load_balancer.get_or_insert_default();
         ensure!(
             present.spec.application_ref == wanted.spec.application_ref,
@@ -202,4 +216,10 @@ impl Attach {
         );
         Ok(vec![Step::new(Action::Patch(settings::patch(&present.spec, &wanted.spec)), present)])
     }
+}
+
+fn creation(name: String, spec: EndpointAttachmentSpec, namespace: &str) -> (String, Vec<Step>) {
+    let mut attachment = EndpointAttachment::new(&name, spec);
+    attachment.metadata.namespace = Some(namespace.into());
+    (name, vec![Step::new(Action::Create, &attachment)])
 }

@@ -63,7 +63,7 @@ fn take_off(holding: &Holding, attachment: &EndpointAttachment) -> Vec<Step> {
 
 #[derive(clap::Args)]
 pub(crate) struct Detach {
-    /// The address, or its name
+    /// The address or the hostname, or its name
     address: Selector,
     /// Give the address up too
     #[arg(long)]
@@ -90,7 +90,10 @@ impl Detach {
             Some(claim) if self.release => released(cluster, claim, &self.writing, output).await,
             Some(claim) => report(cluster, Part::Claim, &claim.name_any(), output).await,
             None => output.show(&[(); 0], || {
-                output::line(&format!("Detached {}, which had no address.", self.address))
+                output::line(&match holding.hostname() {
+                    Some(hostname) => format!("Detached {hostname}."),
+                    None => format!("Detached {}, which had no address.", self.address),
+                })
             }),
         }
     }
@@ -129,7 +132,7 @@ async fn remains(
     let conditions = claim.and_then(|claim| claim.status).unwrap_or_default().conditions;
     let is_user = condition::find(&conditions, ASSOCIATED).is_some_and(|said| said.message.contains(&name));
     let exists = cluster.get::<Service>(&name).await?.is_some();
-    Ok((exists || is_user).then(|| Obstacle::pending(format!("Service {name} still has the address"))))
+    Ok((exists || is_user).then(|| Obstacle::pending(format!("Service {name} still serves it"))))
 }
 
 #[derive(clap::Args)]
@@ -215,6 +218,7 @@ impl Move {
     pub(super) fn plan(&self, inventory: &Inventory, namespace: &str) -> Result<Replacement> {
         let address = &self.address;
         let holding = inventory.find(&self.address, namespace)?;
+        holding.check_has_address("detach it, and attach it to the other application")?;
         let present = attachment(&holding)?
             .with_context(|| format!("{address} is not attached; use `kubectl mooring attach`"))?;
         let claim = holding.claim.filter(|claim| claim.metadata.deletion_timestamp.is_none());

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::{Service, ServicePort};
 use kube::{
@@ -31,7 +31,8 @@ pub(super) struct Target {
     pub(super) service: Option<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, derive_more::Display)]
+#[display("{}", kind.iter().chain([name]).join("/"))]
 pub(super) struct Application {
     kind: Option<String>,
     name: String,
@@ -124,15 +125,18 @@ impl Endpoint {
         }
         let filter = settings::filter(&load_balancer);
         filter.clone().with_entries(filter.ports.into_iter().map(PortRule::from).chain(filter.rules))?;
-        Ok(EndpointAttachmentSpec {
+        Ok(EndpointAttachmentSpec { load_balancer: Some(load_balancer), ..self.bare_spec() })
+    }
+
+    /// With neither member.
+    pub(super) fn bare_spec(&self) -> EndpointAttachmentSpec {
+        let endpoint = |name| attachment::Endpoint { service_name: Some(name), route_name: None };
+        EndpointAttachmentSpec {
             application_ref: self.application.clone(),
-            endpoint: self
-                .service
-                .clone()
-                .map(|name| attachment::Endpoint { service_name: Some(name), route_name: None }),
-            load_balancer: Some(load_balancer),
+            endpoint: self.service.clone().map(endpoint),
+            load_balancer: None,
             gateway: None,
-        })
+        }
     }
 }
 
@@ -171,8 +175,8 @@ impl Target {
         Ok(inventory)
     }
 
-    /// A Cozystack application comes first.
-    pub(super) fn find(&self, inventory: &Inventory) -> Result<Endpoint> {
+    /// The endpoints of the one application that is meant. A Cozystack application comes first.
+    fn endpoints(&self, inventory: &Inventory) -> Result<Vec<Endpoint>> {
         let Application { kind, name } = &self.to;
         let endpoints = inventory.services.iter().filter_map(Endpoint::of).collect_vec();
         // `kubectl get vm` and `get service` show an application under its Service's name.
@@ -186,15 +190,20 @@ impl Target {
         };
         let plain = inventory.plain.iter().map(|it| Endpoint::new(it.clone(), None, &inventory.services));
         let own = if own.is_empty() { plain.collect() } else { own };
-        let asked = kind.iter().chain([name]).join("/");
+        let asked = &self.to;
         match (&titles(&own)[..], &titles(&others)[..]) {
-            ([_], _) => {}
+            ([_], _) => Ok(own),
             ([], []) => bail!(
                 "this namespace has no application, VM, pod or Service {name} that you can see; check --namespace, or write vm/{name} or pod/{name}"
             ),
             ([], others) => bail!("this namespace has no application {asked}; it has {}", others.join(", ")),
             (several, _) => bail!("{name} could mean {}; name one of those", several.join(" or ")),
         }
+    }
+
+    pub(super) fn find(&self, inventory: &Inventory) -> Result<Endpoint> {
+        let asked @ Application { name, .. } = &self.to;
+        let own = self.endpoints(inventory)?;
         let offered = own.iter().filter_map(|it| it.service.as_ref()).join(", ");
         ensure!(
             self.service.is_none() || !offered.is_empty(),
@@ -202,5 +211,31 @@ impl Target {
         );
         let chosen = own.into_iter().filter(|it| self.service.is_none() || self.service == it.service);
         chosen.exactly_one().or_else(|_| bail!("choose one of {name}'s Services with --service: {offered}"))
+    }
+
+    /// The bare spec for one of the application's HTTPRoutes. A tenant may be unable to list those, so an
+    /// application that offers no Service is taken as it is written.
+    pub(super) fn spec_of_route(&self, route: &str, inventory: &Inventory) -> Result<EndpointAttachmentSpec> {
+        let application_ref = match (self.endpoints(inventory), &self.to.kind) {
+            (Ok(own), _) => {
+                let offered = own.into_iter().find(|it| it.service.is_some());
+                offered
+                    .with_context(|| format!("{} is no application; leave out --route", self.to))?
+                    .application
+            }
+            (Err(_), Some(kind)) if self.to.plain_kinds().is_empty() => ApplicationRef {
+                group: ApplicationRef::default_group(),
+                kind: kind.clone(),
+                name: self.to.name.clone(),
+            },
+            (Err(unknown), _) => return Err(unknown),
+        };
+        let endpoint = attachment::Endpoint { service_name: None, route_name: Some(route.into()) };
+        Ok(EndpointAttachmentSpec {
+            application_ref,
+            endpoint: Some(endpoint),
+            load_balancer: None,
+            gateway: None,
+        })
     }
 }

@@ -85,10 +85,12 @@ impl GuestConfig {
             pair.is_some_and(|(asked, attachment)| asked.means(&attachment.spec.application_ref))
                 || selector.as_ref().is_ok_and(|selector| selector.matches(holding))
         };
-        let named = holdings.iter().filter(is_named).collect_vec();
+        let (hostnames, named): (Vec<&Holding>, Vec<_>) =
+            holdings.iter().filter(is_named).partition(|it| it.hostname().is_some());
         let in_use = named.iter().filter(|it| it.attachment.is_some() || it.service.is_some()).collect_vec();
         let Some(&&&first) = in_use.first() else {
             ensure!(named.is_empty(), "{name} is not attached; attach it first");
+            hostnames.iter().try_for_each(|it| it.check_has_address("it needs nothing in the guest"))?;
             bail!(
                 "namespace {namespace} has no address {name}, and none on a VM of that name; check --namespace, \
                  or see `kubectl mooring list`"

@@ -1,4 +1,4 @@
-//! `list`: one line for each use of an address.
+//! `list`: one line for each use of an address, and for each hostname.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use kube::ResourceExt;
 use mooring_api::{
-    attachment::{EGRESS_PRIMARY, LoadBalancer},
+    attachment::{EGRESS_PRIMARY, EndpointAttachment, LoadBalancer, OnGateway, ServingGateway},
     claim::IPAddressClaim,
     condition, egress,
     routed::Allocation,
@@ -25,7 +25,7 @@ const WATCH_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct List {
-    /// Only this address, or the one with this name
+    /// Only this address or hostname, or the one with this name
     address: Option<Selector>,
     /// Go on, and print each row that changes
     #[arg(short, long)]
@@ -89,6 +89,10 @@ pub(crate) struct Row {
     pub(crate) namespace: String,
     pub(crate) name: String,
     pub(crate) addresses: Vec<Allocation>,
+    pub(crate) hostname: Option<String>,
+    /// Where clients reach the hostname, once its Gateway has accepted it.
+    pub(crate) url: Option<String>,
+    pub(crate) gateway: Option<ServingGateway>,
     pub(crate) claim: Option<String>,
     pub(crate) class: Option<String>,
     pub(crate) attached_to: Option<String>,
@@ -99,8 +103,31 @@ pub(crate) struct Row {
     message: Option<String>,
     /// The table's column.
     admits: Option<String>,
-    /// The attachment's `loadBalancer`.
-    settings: Option<LoadBalancer>,
+    settings: Option<Member>,
+}
+
+/// An attachment's `loadBalancer` or `gateway`.
+#[derive(Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+enum Member {
+    LoadBalancer(LoadBalancer),
+    Gateway(OnGateway),
+}
+
+impl Member {
+    fn of(EndpointAttachment { spec, .. }: &EndpointAttachment) -> Option<Self> {
+        spec.load_balancer.clone().map(Self::LoadBalancer).or_else(|| spec.gateway.clone().map(Self::Gateway))
+    }
+
+    fn admits(&self, serving: Option<&ServingGateway>) -> String {
+        match (self, serving) {
+            (Self::LoadBalancer(settings), _) => admits(settings),
+            (Self::Gateway(asked), None) => asked.protocol.to_string(),
+            (Self::Gateway(asked), Some(it)) => {
+                format!("{} via {}/{}", asked.protocol, it.namespace, it.name)
+            }
+        }
+    }
 }
 
 impl Row {
@@ -119,20 +146,40 @@ impl Row {
             None => ("Reserved".into(), None),
         };
         let said = |text: Option<&String>| text.filter(|text| !text.is_empty()).cloned();
+        let reported = attachment.and_then(|attachment| attachment.status.as_ref());
+        let gateway = reported.and_then(|it| it.gateway.as_ref());
+        let settings = attachment.and_then(Member::of);
         Self {
             namespace,
             name,
             addresses: holding.addresses(),
+            hostname: holding.hostname().map(|it| it.to_string()),
+            url: said(reported.map(|it| &it.url)),
+            gateway: gateway.cloned(),
             claim: claim.map(ResourceExt::name_any),
             class: said(claim.and_then(|claim| Some(&claim.status.as_ref()?.class_name))),
             attached_to,
-            node: said(attachment.and_then(|attachment| Some(&attachment.status.as_ref()?.node_name))),
+            node: said(reported.map(|it| &it.node_name)),
             egress_primary: service
                 .is_some_and(|it| condition::is_true(progress::service_conditions(it), EGRESS_PRIMARY)),
             status,
             message,
-            admits: attachment.and_then(|it| it.spec.load_balancer.as_ref()).map(admits),
-            settings: attachment.and_then(|it| it.spec.load_balancer.clone()),
+            admits: settings.as_ref().map(|it| it.admits(gateway)),
+            settings,
+        }
+    }
+
+    /// What clients call.
+    fn address(&self) -> String {
+        self.url.clone().or(self.hostname.clone()).unwrap_or_else(|| self.addresses.iter().join(","))
+    }
+
+    fn egress(&self) -> String {
+        match &self.settings {
+            Some(Member::LoadBalancer(settings)) => {
+                egress::describe(self.egress_primary, &settings.egress_for)
+            }
+            _ => egress::describe(self.egress_primary, &[]),
         }
     }
 }
@@ -151,7 +198,7 @@ fn admits(settings: &LoadBalancer) -> String {
 
 /// Why a Service shows no address, when no condition of its own says so.
 fn unserved(holding: &Holding) -> Option<Obstacle> {
-    holding.service.filter(|service| holding::shown(service).is_empty())?;
+    holding.service.filter(|service| holding.hostname().is_none() && holding::shown(service).is_empty())?;
     let refusal = holding.association_obstacle();
     refusal.or(Some(Obstacle::pending("the Service shows no address; its events say why")))
 }
@@ -174,15 +221,10 @@ fn print_from(first_line: usize, rows: &[Row], with_namespace: bool, output: Out
             &[
                 ("NAMESPACE", with_namespace, &|row| row.namespace.clone()),
                 ("NAME", true, &|row| row.name.clone()),
-                ("ADDRESS", true, &|row| row.addresses.iter().join(",")),
+                ("ADDRESS", true, &Row::address),
                 ("STATUS", true, &|row| row.status.clone()),
                 ("ATTACHED TO", true, &|row| text(&row.attached_to)),
-                ("EGRESS", true, &|row| {
-                    egress::describe(
-                        row.egress_primary,
-                        row.settings.as_ref().map_or(&[], |it| &it.egress_for),
-                    )
-                }),
+                ("EGRESS", true, &Row::egress),
                 ("ADMITS", true, &|row| text(&row.admits)),
                 ("CLAIM", wide, &|row| text(&row.claim)),
                 ("CLASS", wide, &|row| text(&row.class)),

@@ -5,6 +5,7 @@ mod classes;
 mod detach;
 mod endpoint;
 mod guest_config;
+mod hostname;
 mod list;
 mod netplan;
 mod ports;
@@ -86,5 +87,7 @@ pub(crate) async fn report(cluster: &Cluster, part: Part, name: &str, output: Ou
     for said in holdings.iter().filter_map(|holding| progress::of_guest(holding.service?)) {
         output::note(&format!("Note: {}.", said.message));
     }
-    list::print(holdings, output)
+    list::print(holdings.iter().copied(), output)?;
+    holdings.iter().filter_map(hostname::dns_advice).for_each(|advice| output::note(&advice));
+    Ok(())
 }

@@ -71,9 +71,11 @@ impl Ports {
         namespace: &str,
     ) -> Result<(String, Vec<Step>)> {
         let address = &self.address;
-        let present = detach::attachment(&inventory.find(address, namespace)?)?
+        let holding = inventory.find(address, namespace)?;
+        holding.check_has_address("change its port with `kubectl mooring attach --hostname --overwrite`")?;
+        let present = detach::attachment(&holding)?
             .with_context(|| format!("{address} is not attached; use `kubectl mooring attach`"))?;
-        let mut wanted = settings::of(&present.spec, address)?.clone();
+        let mut wanted = settings::of(&present.spec)?.clone();
         ensure!(
             wanted.method.is_some(),
             "{address} is load-balanced; give all its ports to `kubectl mooring attach --overwrite`"
@@ -103,7 +105,7 @@ impl Ports {
         let mut patch = settings::patch(&present.spec, &spec);
         // A merge patch replaces whole lists, which must not undo another's change.
         patch["metadata"]["resourceVersion"] = present.resource_version().into();
-        let is_same = settings::filter(settings::of(&spec, address)?) == before;
+        let is_same = settings::filter(settings::of(&spec)?) == before;
         Ok((
             present.name_any(),
             (!is_same).then(|| Step::new(Action::Patch(patch), present)).into_iter().collect(),

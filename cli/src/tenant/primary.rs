@@ -28,6 +28,7 @@ impl Primary {
         let address = &self.address;
         let limit = self.writing.timeout;
         let holding = inventory.find(address, cluster.namespace())?;
+        holding.check_has_address("attach an address for connections to leave from")?;
         let chosen = detach::attachment(&holding)?
             .with_context(|| format!("{address} is not attached; attach it first"))?;
         ensure!(

@@ -100,6 +100,7 @@ impl Release {
     pub(crate) async fn run(self, cluster: &Cluster, output: Output) -> Result<()> {
         let inventory = inventory(cluster).await?;
         let holding = inventory.find(&self.address, cluster.namespace())?;
+        holding.check_has_address("use `kubectl mooring detach`")?;
         let (Some(claim), None, None) = (holding.claim, holding.attachment, holding.service) else {
             bail!("{} is in use by {}; detach it first", self.address, holding.title());
         };

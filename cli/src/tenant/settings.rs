@@ -1,5 +1,6 @@
 //! An attachment's settings: reading them from the command line, and comparing old ones with new.
 
+use anyhow::Context;
 use ipnet::IpNet;
 use itertools::{Itertools, iproduct};
 use mooring_api::{
@@ -67,23 +68,25 @@ pub(super) fn filter(settings: &LoadBalancer) -> Filter {
     }
 }
 
-/// The settings of the attachment that the user has called `name`, which must have an address of its own.
-pub(super) fn of(
-    spec: &EndpointAttachmentSpec,
-    name: impl std::fmt::Display,
-) -> anyhow::Result<&LoadBalancer> {
-    let refusal =
-        || anyhow::anyhow!("{name} is a hostname on a shared Gateway, and has no address of its own");
-    spec.load_balancer.as_ref().ok_or_else(refusal)
+/// The settings of an attachment that has an address of its own.
+pub(super) fn of(spec: &EndpointAttachmentSpec) -> anyhow::Result<&LoadBalancer> {
+    spec.load_balancer.as_ref().context("the attachment has no loadBalancer; detach it, and attach it again")
 }
 
 /// The merge patch from one spec to another.
 pub(super) fn patch(old: &EndpointAttachmentSpec, new: &EndpointAttachmentSpec) -> Value {
     let mut spec = json!(new);
-    for field in json!(old.load_balancer).as_object().into_iter().flat_map(|old| old.keys()) {
-        spec["loadBalancer"][field] = spec["loadBalancer"][field].take();
-    }
+    null_removed(&json!(old), &mut spec);
     json!({ "spec": spec })
+}
+
+/// A merge patch keeps each field that it does not set to null.
+fn null_removed(old: &Value, new: &mut Value) {
+    if let (Value::Object(old), Value::Object(new)) = (old, new) {
+        for (field, value) in old {
+            null_removed(value, new.entry(field).or_insert(Value::Null));
+        }
+    }
 }
 
 /// Says what changes to attachments let in that was kept out on purpose.

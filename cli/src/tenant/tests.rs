@@ -234,3 +234,22 @@ fn a_prefix_needs_no_address_and_a_translated_address_no_configuration() {
         guest_config(&only("Translated", "203.0.113.1"), "web").unwrap_err().contains("no routed address")
     );
 }
+
+#[test]
+fn a_route_needs_no_choice_of_service_and_no_service_at_all() {
+    let spec = |to: &str| {
+        let line = format!("attach --hostname api.example --route paths --to {to}");
+        let Command::Attach(attach) = command(&line) else { unreachable!() };
+        let (_, steps) = attach.plan(&namespace(), "t").ok()?;
+        Some(steps[0].outcome()?["spec"].take())
+    };
+    for (to, kind, name) in [("postgres/db", "Postgres", "db"), ("Console/ui", "Console", "ui")] {
+        let spec = spec(to).unwrap();
+        assert_eq!(
+            spec["applicationRef"],
+            json!({ "group": "apps.cozystack.io", "kind": kind, "name": name })
+        );
+        assert_eq!(spec["endpoint"], json!({ "routeName": "paths" }));
+    }
+    assert_eq!([spec("ui"), spec("pod/ui"), spec("db")], [None, None, None]);
+}

@@ -46,6 +46,9 @@ export function sentence(message) {
 /** @param {string} address */
 export const addressLink = (address) => h("a.mono", { href: link("addresses", address) }, address);
 
+/** @param {string} namespace */
+export const namespaceLink = (namespace) => h("a", { href: link("addresses", "", { namespace }) }, namespace);
+
 /** @param {string} node */
 export const nodeLink = (node) => h("a", { href: link("nodes", node) }, node);
 

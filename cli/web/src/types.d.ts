@@ -62,6 +62,10 @@ export interface Row {
   name: string;
   selector: string;
   addresses: string[];
+  /** What it has in place of addresses, if it is on a shared Gateway. */
+  hostname: string | null;
+  url: string | null;
+  gateway: { namespace: string; name: string; port: number; addresses: string[] } | null;
   class: string | null;
   attachedTo: string | null;
   node: string | null;

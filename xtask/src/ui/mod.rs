@@ -35,12 +35,17 @@ fn npm(sh: &Shell) -> Cmd<'_> {
 
 pub(crate) async fn run() -> Result<()> {
     build::everything()?;
-    install_browser(&build::shell()?)?;
+    let sh = build::shell()?;
+    install_browser(&sh)?;
+    setup::servers(&sh)?;
+    build::gateway_crds(&sh)?;
     let test = async |lab: &Lab| {
         browse(lab, "empty")?;
         let _traffic = scene::populate(lab).await?;
         browse(lab, "admin")?;
         browse(lab, "tenant")?;
+        let _traefik = scene::publish_hostnames(lab).await?;
+        browse(lab, "hostnames")?;
         scene::break_nodes(lab).await?;
         browse(lab, "faults")
     };

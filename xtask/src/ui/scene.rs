@@ -5,14 +5,17 @@ use std::{net::IpAddr, time::Duration};
 use anyhow::Result;
 use lab::{
     Guest, Lab, Part,
-    cluster::objects::{Edit, claim, class, plain_attachment},
+    cluster::{
+        gateway_api::{gateway, listener},
+        objects::{Edit, attachment, claim, class, plain_attachment},
+    },
     eventually,
     network::addresses::PUBLIC,
     routed::PREFIX_CLASS,
-    traffic::Transport::Tcp,
+    traffic::{Daemon, Transport::Tcp},
 };
-use mooring_api::{Family::IPv4, Reason, attachment::RESOLVED, keys::annotation};
-use serde_json::json;
+use mooring_api::{Family::IPv4, Reason, attachment::RESOLVED, condition::READY, keys::annotation};
+use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 /// More than a page of them.
@@ -89,6 +92,30 @@ async fn keep_busy(
         });
     }
     Ok(())
+}
+
+/// Gives two tenants a hostname each, and has one ask for a name under no domain of its own.
+pub(super) async fn publish_hostnames(lab: &Lab) -> Result<Daemon> {
+    lab.install_gateway_api().await?;
+    let proxy = lab.pod("edge/traefik", "node-1", &[]).await?;
+    lab.admin.apply(gateway("edge/shared", &[listener("HTTP", 80)])).await?;
+    let traefik = Daemon::traefik(&proxy, &[80], PUBLIC.host(200).v4).await?;
+    for namespace in ["shop", "mail"] {
+        let domain = format!("{}={namespace}.example", annotation::DOMAINS);
+        let default = format!("{}=edge/shared", annotation::GATEWAY);
+        lab.kubectl(&["annotate", "namespace", namespace, &domain, &default])?;
+    }
+    for (namespace, vm, name, hostname, reason) in [
+        ("shop", "web", "store", "www.shop.example", Reason::Attached),
+        ("mail", "smtp", "webmail", "WWW.mail.example.", Reason::Attached),
+        ("shop", "web", "typo", "www.games.example", Reason::HostnameNotAllowed),
+    ] {
+        let asked = json!({"hostname": hostname, "protocol": "HTTP"});
+        let made =
+            lab.admin.apply(attachment(namespace, vm, name, Value::Null).with("spec.gateway", asked)).await?;
+        lab.admin.says(&made, READY, reason).await?;
+    }
+    Ok(traefik)
 }
 
 /// Stops the agent of node-3, and takes a host route from node-1. An agent would put that back at once,

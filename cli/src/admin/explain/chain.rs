@@ -383,7 +383,7 @@ impl<'a> Chain<'a> {
 }
 
 /// Adds the fix for an object that the controller has not reconciled yet.
-fn unanswered(broken: Finding, obstacle: &Obstacle) -> Finding {
+pub(super) fn unanswered(broken: Finding, obstacle: &Obstacle) -> Finding {
     if obstacle.is(&[Reason::Pending]) { broken.with_fix(CHECK_CONTROLLER) } else { broken }
 }
 

@@ -2,6 +2,7 @@
 
 mod chain;
 mod connection;
+mod hostname;
 #[cfg(test)]
 mod tests;
 
@@ -36,7 +37,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(crate) struct Explain {
-    /// The address; or its name, with --namespace
+    /// The address or the hostname; or its name, with --namespace
     pub(super) address: Selector,
     /// Also say whether this client would be allowed
     #[arg(long, value_parser = parse_address, value_name = "IP")]
@@ -76,15 +77,31 @@ impl Explain {
         } else {
             (if_installed(records)?, if_installed(maps)?)
         };
+        let namespace = self.namespace(cluster, &inventory);
         let objects = Objects { inventory, records, maps, is_tenant };
         let Explanation { allocation, findings, actual, .. } =
-            self.follow(cluster, &Agents::new(cluster), &objects, cluster.namespace()).await?;
+            self.follow(cluster, &Agents::new(cluster), &objects, &namespace).await?;
         let counters = actual.as_ref().map(|actual| &actual.counters);
         output.show(&json!({ "address": allocation, "findings": findings, "counters": counters }), || {
             let name = allocation.map_or(self.address.to_string(), |it| it.to_string());
             print(&name, &findings, counters)
         })?;
         finding::conclude(&findings)
+    }
+
+    /// A hostname, like an address, needs no `--namespace`. Of several that want it, this is the one that has it.
+    fn namespace(&self, cluster: &Cluster, inventory: &Inventory) -> String {
+        // Any tenant can ask for any hostname, which must not hide a name of this namespace.
+        if inventory.find(&self.address, cluster.namespace()).is_ok() {
+            return cluster.namespace().into();
+        }
+        let is_asked = |it: &Holding| {
+            it.hostname().is_some_and(|name| self.address == Selector::Name(None, name.to_string()))
+                && cluster.covers(&holding::key(it.metadata()).0)
+        };
+        let users = inventory.holdings().into_iter().filter(is_asked);
+        let rightful = users.min_by_key(|it| (it.obstacle().is_some(), &it.metadata().creation_timestamp));
+        rightful.map_or(cluster.namespace().into(), |it| holding::key(it.metadata()).0)
     }
 
     /// A name is looked for in `namespace`.
@@ -97,6 +114,13 @@ impl Explain {
     ) -> Result<Explanation<'a>> {
         let &Objects { ref inventory, ref records, ref maps, is_tenant } = objects;
         let (allocation, holding) = self.choose(inventory, records, maps, namespace)?;
+        if let Some(holding) = holding.filter(|_| self.from.is_some() || self.port.is_some()) {
+            holding.check_has_address("leave out --from and --port, which ask an address's filter")?;
+        }
+        if let Some((attachment, hostname)) = holding.and_then(|it| it.attachment.zip(it.hostname())) {
+            let findings = hostname::walk(attachment, &hostname);
+            return Ok(Explanation { allocation, holding, findings, node: None, actual: None });
+        }
         let address = allocation.map(Allocation::first);
         let service = holding.and_then(|holding| holding.service);
         let desired = drift::desired(maps)

@@ -117,10 +117,10 @@ fn addresses(snapshot: &Snapshot, query: &Query) -> Result<Value, Refusal> {
     let namespace = query.read("namespace", cluster::name)?;
     let class = query.read("class", cluster::name)?;
     let state = query.choice::<State>("state")?;
-    let is_wanted = |Row { listed, words, .. }: &&Row| {
+    let is_wanted = |Row { listed, words, reached_at, .. }: &&Row| {
         namespace.as_ref().is_none_or(|it| *it == listed.namespace)
             && (class.is_none() || class == listed.class)
-            && search.matches(&listed.addresses, words)
+            && search.matches(reached_at, words)
     };
     let mut rows = snapshot.rows.iter().filter(is_wanted).collect_vec();
     let counts = rows.iter().counts_by(|row| row.state);

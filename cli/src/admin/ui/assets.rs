@@ -22,6 +22,7 @@ const FILES: &[(&str, &str)] = embed![
     "views/address.js",
     "views/addresses.js",
     "views/history.js",
+    "views/hostname.js",
     "views/nodes.js",
     "views/overview.js",
 ];

@@ -65,20 +65,43 @@ pub(super) struct Row {
     /// What a search looks through.
     #[serde(skip)]
     pub(super) words: String,
+    /// Its own addresses, or its Gateway's.
+    #[serde(skip)]
+    pub(super) reached_at: Vec<Allocation>,
 }
 
 impl Row {
     pub(super) fn of(holding: Holding) -> Self {
         let listed = Listed::of(holding);
-        let Listed { namespace, name, addresses, claim, class, attached_to, node, status, .. } = &listed;
+        let Listed {
+            namespace,
+            name,
+            addresses,
+            claim,
+            class,
+            attached_to,
+            node,
+            status,
+            hostname,
+            gateway,
+            ..
+        } = &listed;
         let state = match status.as_str() {
             "Attached" => State::Attached,
             "Reserved" => State::Reserved,
             _ => State::Failing,
         };
-        let others = [claim, class, attached_to, node].into_iter().flatten().join(" ");
-        let words = format!("{} {namespace}/{name} {status} {others}", addresses.iter().join(" "));
-        Self { selector: holding.title(), state, words: words.to_lowercase(), listed }
+        let shared = gateway.iter().flat_map(|it| &it.addresses).filter_map(|it| it.parse().ok());
+        let reached_at = addresses.iter().copied().chain(shared).collect_vec();
+        // With its trailing dot, so that either spelling is a part of it.
+        let hostname = hostname.as_ref().map(|it| format!("{it}."));
+        let gateway = gateway.as_ref().map(|it| format!("{}/{}", it.namespace, it.name));
+        let others = [claim, class, attached_to, node, &hostname, &listed.url, &gateway]
+            .into_iter()
+            .flatten()
+            .join(" ");
+        let words = format!("{} {namespace}/{name} {status} {others}", reached_at.iter().join(" "));
+        Self { selector: holding.title(), state, words: words.to_lowercase(), reached_at, listed }
     }
 }
 
@@ -87,7 +110,7 @@ pub(super) struct Snapshot {
     pub(super) read_at: Timestamp,
     /// Whether it has only a few rows, and nothing else.
     pub(super) is_preview: bool,
-    /// By address, after those that have none.
+    /// By address, after those that have none yet, and then by hostname.
     pub(super) rows: Vec<Row>,
     pub(super) classes: Vec<Usage>,
     pub(super) allowances: Vec<AllowanceUsage>,
@@ -127,7 +150,7 @@ impl Snapshot {
 
     fn of(inventory: &Inventory, read_at: Timestamp) -> Self {
         let mut rows = inventory.holdings().into_iter().map(Row::of).collect_vec();
-        rows.sort_by_key(|row| row.listed.addresses.first().copied());
+        rows.sort_by_cached_key(|row| (row.listed.hostname.clone(), row.listed.addresses.first().copied()));
         let showing = inventory.services.iter().flat_map(|service| {
             shown_by(service).map(|address| (address, service.namespace().unwrap_or_default()))
         });

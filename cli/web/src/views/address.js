@@ -1,7 +1,7 @@
 // One address: its chain, its traffic, its drops and its flows.
 
 import { get } from "../api.js";
-import { chain } from "../chain.js";
+import { addressChain, verdict } from "../chain.js";
 import { traffic } from "../charts.js";
 import { h } from "../dom.js";
 import { count, duration, si } from "../format.js";
@@ -15,21 +15,22 @@ import {
   finding,
   heading,
   muted,
+  namespaceLink,
   nodeLink,
   sentence,
   TONES,
   table,
-  tone,
 } from "../parts.js";
-import { link } from "../route.js";
 import { history } from "./history.js";
+import { hostname } from "./hostname.js";
 
-/** @import { Address, Context, Finding, Live, Paths, View } from "../types.js" */
+/** @import { Address, Context, Live, Paths, View } from "../types.js" */
 
 /** @type {View} */
 export async function address(context) {
   const data = await get("address", context);
   const { row, findings, live } = data;
+  if (row?.hostname) return hostname(row, findings, context);
   const { tenant } = context.session;
   const node = data.node ?? row?.node ?? null;
   const others = row?.addresses.filter((it) => it !== data.address) ?? [];
@@ -41,10 +42,7 @@ export async function address(context) {
     ),
     facts([
       ["Name", row?.name],
-      [
-        "Namespace",
-        row && h("a", { href: link("addresses", "", { namespace: row.namespace }) }, row.namespace),
-      ],
+      ["Namespace", row && namespaceLink(row.namespace)],
       ["Attached to", row?.attachedTo],
       ["Class", row?.class],
       ["Node", node && (tenant ? node : nodeLink(node))],
@@ -52,7 +50,11 @@ export async function address(context) {
       ["Egress", live?.kernel.egress],
       ["Paired with", others.length > 0 && others.map(addressLink)],
     ]),
-    card("From claim to kernel", verdict(findings), chain(findings, tenant ? "tenant" : "admin", node)),
+    card(
+      "From claim to kernel",
+      verdict(findings),
+      addressChain(findings, tenant ? "tenant" : "admin", node),
+    ),
     h(
       "div.columns",
       {},
@@ -67,15 +69,6 @@ export async function address(context) {
     live && flows(live),
     !tenant && data.address && (await history(data.address, context)),
   ];
-}
-
-/** @param {Finding[]} findings */
-function verdict(findings) {
-  const last = findings.at(-1);
-  if (last?.state !== "Broken") return badge("ok", "The chain is whole");
-  if (tone(last) === "idle") return badge("idle", "Attached to nothing");
-  if (last.subject === "Call") return badge("warning", "Whole, but it refuses this connection");
-  return badge("broken", `Breaks at ${last.subject}`);
 }
 
 function connectionForm() {

@@ -49,7 +49,7 @@ export async function addresses(context) {
         "The cluster is still being read, so these are only a few rows. A search for a whole address works already.",
       ),
     searchBar(
-      "Search by address, CIDR, name or node",
+      "Search by address, CIDR, hostname, name or node",
       h("select", { name: "class", "aria-label": "Class" }, options),
       params.namespace &&
         h(
@@ -79,8 +79,12 @@ export async function addresses(context) {
  */
 function columns(isAdmin) {
   /** @param {Row} row */
-  const address = (row) =>
-    row.addresses.length > 0 ? row.addresses.map((it) => h("div", {}, addressLink(it))) : muted("None yet");
+  const address = (row) => {
+    if (row.hostname) return h("a.mono", { href: rowLink(row) }, row.hostname);
+    return row.addresses.length > 0
+      ? row.addresses.map((it) => h("div", {}, addressLink(it)))
+      : muted("None yet");
+  };
   /** @param {Row} row */
   const name = (row) => h("a.plain", { href: rowLink(row) }, isAdmin && muted(`${row.namespace}/`), row.name);
   return [
