@@ -4,8 +4,9 @@ use lab::traffic::packet::{ACK, IcmpError, Packet, SYN, UDP};
 use mooring_ebpf::{Program, Reason, Traffic, mark};
 
 use crate::{
+    cast::{Cast, Holding},
     model::FIN,
-    rig::{BACKEND_MTU, Cast, FLOWS, Holding, Outcome, Rig, each_family, sh},
+    rig::{BACKEND_MTU, FLOWS, Outcome, Rig, each_family, sh},
 };
 
 fn udp_port(tag: u64, port: u16) -> Holding {

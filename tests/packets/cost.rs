@@ -7,7 +7,10 @@ use itertools::Itertools;
 use lab::traffic::packet::Packet;
 use mooring_ebpf::Program;
 
-use crate::rig::{Cast, Holding, each_family};
+use crate::{
+    cast::{Cast, Holding},
+    rig::each_family,
+};
 
 const RUNS: usize = 2001;
 const REDIRECT: u32 = 7;

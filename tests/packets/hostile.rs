@@ -6,7 +6,10 @@ use lab::traffic::packet::{ACK, Fragment, IcmpError, Packet, SYN};
 use mooring_ebpf::{Program, Reason};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::TestRunner};
 
-use crate::rig::{Holding, Outcome, Rig, each_family, seeded};
+use crate::{
+    cast::Holding,
+    rig::{Outcome, Rig, each_family, seeded},
+};
 
 /// Any protocol with any payload, then a few bytes changed and the end cut off. Only the destination is sure.
 pub(crate) fn check_garbage(rig: &mut Rig, to: std::net::IpAddr, check: impl Fn(&mut Rig, &[u8])) {
@@ -129,7 +132,7 @@ fn an_error_must_be_addressed_to_the_sender_of_what_it_quotes() {
 #[test]
 fn an_ipv6_packet_cannot_pass_for_the_ipv4_address_that_it_spells() {
     each_family(|rig| {
-        let [v4, v6] = crate::rig::Cast::both();
+        let [v4, v6] = crate::cast::Cast::both();
         rig.cast = v4;
         rig.give([Holding::whole(1)]);
         rig.cast = v6;

@@ -5,7 +5,10 @@ use std::{mem::offset_of, net::IpAddr};
 use lab::traffic::packet::{Packet, SYN};
 use mooring_ebpf::*;
 
-use crate::rig::{Cast, Holding, OWN, each_family, now};
+use crate::{
+    cast::{Cast, Holding},
+    rig::{OWN, each_family, now},
+};
 
 macro_rules! assert_layout {
     ($type:ty, $size:expr, $($field:ident: $offset:expr),*) => {

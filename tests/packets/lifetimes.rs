@@ -4,8 +4,9 @@ use lab::traffic::packet::{ACK, IcmpError, Packet, SYN};
 use mooring_ebpf::Reason;
 
 use crate::{
+    cast::{Cast, Holding},
     model::{FIN, RST},
-    rig::{Cast, Holding, Outcome, Rig, each_family},
+    rig::{Outcome, Rig, each_family},
 };
 
 /// Checks that after `history`, a closed filter passes `answer` for so many seconds and no longer.

@@ -2,6 +2,7 @@
 //! out is compared, byte for byte, with packets whose checksums were computed from scratch.
 
 mod cases;
+mod cast;
 mod cost;
 mod hostile;
 mod layouts;

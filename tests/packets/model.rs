@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use lab::traffic::packet::{ACK, ESP, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP};
 use mooring_ebpf::{Direction, Reason};
 
-use crate::rig::{EgressMatch, Holding};
+use crate::cast::{EgressMatch, Holding};
 
 pub(crate) const FIN: u8 = 0x01;
 pub(crate) const RST: u8 = 0x04;

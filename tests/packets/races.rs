@@ -8,8 +8,9 @@ use mooring_ebpf::{Arrays, Direction, Program, Reason};
 use nix::{sched::sched_getaffinity, unistd::Pid};
 
 use crate::{
+    cast::{Cast, Holding},
     model::{Ends, Model, Talk},
-    rig::{Cast, Holding, NEIGHBOUR, OWN, Rig, each_family, now, stay_on},
+    rig::{NEIGHBOUR, OWN, Rig, each_family, now, stay_on},
 };
 
 const ROUNDS: u16 = 6000;

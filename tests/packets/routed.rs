@@ -6,8 +6,9 @@ use lab::traffic::packet::{ACK, IcmpError, Packet, SYN, TCP};
 use mooring_ebpf::{Program, Reason};
 
 use crate::{
+    cast::Holding,
     hostile::check_garbage,
-    rig::{Holding, Outcome, Rig, each_family, now},
+    rig::{Outcome, Rig, each_family, now},
 };
 
 fn from_outside(rig: &mut Rig, packet: &Packet) -> Outcome {

@@ -7,8 +7,9 @@ use mooring_ebpf::Direction;
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::TestRunner};
 
 use crate::{
+    cast::Holding,
     model::{Ends, FIN, Fate, Model, RST, Talk},
-    rig::{Holding, Outcome, Rig, each_family, seeded},
+    rig::{Outcome, Rig, each_family, seeded},
 };
 
 /// So few that flows meet, and all below any port that a remap may choose.

@@ -6,8 +6,9 @@ use lab::traffic::packet::{ACK, Packet, SYN};
 use mooring_ebpf::{Arrays, Direction, FRAGMENTS_PER_SECOND, Program, Reason, Slot};
 
 use crate::{
+    cast::{Cast, Holding},
     model::{Ends, Talk},
-    rig::{Cast, FLOWS, Holding, NEIGHBOUR, OWN, Outcome, Rig, each_family, now},
+    rig::{FLOWS, NEIGHBOUR, OWN, Outcome, Rig, each_family, now},
 };
 
 const TALKS: [Talk; 6] = [Talk::Tcp, Talk::Udp, Talk::Sctp, Talk::PingIn, Talk::PingOut, Talk::Esp];
