@@ -27,19 +27,35 @@ pub(crate) fn from_uplink(skb: &Skb) -> Option<Verdict> {
     })?
 }
 
+#[derive(PartialEq)]
+pub(crate) enum Path {
+    Fast,
+    Stack,
+}
+
+/// Reads the rest of a packet from an uplink, and chooses its way to a translated or a routed address's workload.
+#[inline(always)]
+pub(crate) fn choose_path(
+    skb: &Skb,
+    scratch: &mut Scratch,
+    recent: &mut RecentBinding,
+) -> Result<Path, Reason> {
+    let Scratch { packet, inner, .. } = scratch;
+    packet.read_rest(skb, inner)?;
+    flows::ration_fragments(packet, recent.binding.slot)?;
+    if packet.kind == Kind::LinkControl || maps::is_hairpin(packet.sender(inner)) {
+        return Ok(Path::Stack);
+    }
+    Ok(if fast_path::leads_to_backend(skb, scratch.reload(), recent) { Path::Fast } else { Path::Stack })
+}
+
 #[inline(always)]
 fn dnat_on_fast_path(
     skb: &Skb,
     scratch: &mut Scratch,
     recent: &mut RecentBinding,
 ) -> Result<Outcome, Reason> {
-    let Scratch { packet, inner, .. } = scratch;
-    packet.read_rest(skb, inner)?;
-    flows::ration_fragments(packet, recent.binding.slot)?;
-    if packet.kind == Kind::LinkControl || maps::is_hairpin(packet.sender(inner)) {
-        return Ok(Outcome::Passed);
-    }
-    if !fast_path::leads_to_backend(skb, scratch.reload(), recent) {
+    if choose_path(skb, scratch, recent)? == Path::Stack {
         return Ok(Outcome::Passed);
     }
     let RecentBinding { binding, hop } = recent;

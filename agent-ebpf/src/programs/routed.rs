@@ -13,6 +13,7 @@ use crate::{
     fast_path, filter, flows, fragments,
     global_functions::insert,
     guest_link,
+    inbound::{self, Path},
     maps::{self, FlowTable, Scratch},
     packet::Kind,
     recent::{self, RecentBinding},
@@ -42,14 +43,8 @@ fn receive_on_fast_path(
     scratch: &mut Scratch,
     recent: &mut RecentBinding,
 ) -> Result<Outcome, Reason> {
-    let Scratch { packet, inner, .. } = scratch;
-    packet.read_rest(skb, inner)?;
-    flows::ration_fragments(packet, recent.binding.slot)?;
-    if packet.kind == Kind::LinkControl || maps::is_hairpin(packet.sender(inner)) {
-        return Ok(Outcome::Passed);
-    }
     // A migration's other node has no route inwards, and passes the packet on.
-    if !fast_path::leads_to_backend(skb, scratch.reload(), recent) {
+    if inbound::choose_path(skb, scratch, recent)? == Path::Stack {
         return Ok(Outcome::Passed);
     }
     track(scratch.reload(), &recent.binding, Direction::In)?;
