@@ -137,6 +137,32 @@ fn a_burst_counts_as_its_segments_and_a_short_frame_without_its_padding() {
 }
 
 #[test]
+fn a_dropped_burst_counts_as_its_segments_unless_its_headers_are_broken() {
+    each_family(|rig| {
+        rig.give([Holding::closed(1)]);
+        let Cast { public: [public, ..], backend, peers: [peer, _], insider, .. } = rig.cast;
+        let burst = |from, to| {
+            let mut packet = Packet::tcp((from, 4000), (to, 80), ACK);
+            packet.payload.extend([0; 3000]);
+            packet.bytes()
+        };
+        let dropped = |rig: &mut Rig, program, bytes: &[u8], mark, reason: Reason| {
+            rig.run_uncounted(program, bytes, mark);
+            rig.counters(Some(1)).iter().map(|cpu| cpu.drops[reason as usize]).sum::<u64>()
+        };
+        rig.segment_size = 1000;
+        let refused = burst(peer, public);
+        assert_eq!(dropped(rig, Program::UplinkIngress, &refused, 0, Reason::PortClosed), 3);
+        assert_eq!(dropped(rig, Program::UplinkIngress, &refused[..2500], 0, Reason::Truncated), 1);
+        assert_eq!(dropped(rig, Program::BackendEgress, &refused, 0, Reason::PortClosed), 6);
+
+        sh("ip link del pod");
+        let hairpin = burst(insider, backend);
+        assert_eq!(dropped(rig, Program::BackendEgress, &hairpin, mark::DNAT, Reason::PodGone), 3);
+    });
+}
+
+#[test]
 fn what_leaves_by_no_uplink_takes_the_stack() {
     each_family(|rig| {
         rig.give([Holding::whole(1)]);

@@ -84,13 +84,14 @@ pub(crate) fn from_stack(skb: &Skb) -> Option<Verdict> {
             return Some(finish(skb, &scratch.packet, binding, outcome));
         }
         let backend = maps::backend(&scratch.packet.destination)?;
+        let read = scratch.packet.read_rest(skb, &mut scratch.inner);
         if !maps::is_gone(backend.pod) {
             // Such a packet is not ours to drop, whatever is wrong with it.
-            let _ = track_foreign(skb, scratch, backend.workload, backend.slot);
+            let _ = read.and_then(|()| track_foreign(skb, scratch, backend.workload, backend.slot));
             return None;
         }
         // Conntrack does not say which address the client used.
-        (mark == mark::DNAT).then(|| drop_for(skb, backend, Reason::PodGone))
+        (mark == mark::DNAT).then(|| drop_for(skb, &scratch.reload().packet, backend, Reason::PodGone))
     })?
 }
 
@@ -129,7 +130,6 @@ fn filter_and_track(skb: &Skb, scratch: &mut Scratch, binding: &Binding) -> Resu
 #[inline(always)]
 fn track_foreign(skb: &Skb, scratch: &mut Scratch, workload: Tag, slot: Slot) -> Result<(), Reason> {
     let Scratch { packet, inner, .. } = scratch;
-    packet.read_rest(skb, inner)?;
     if maps::is_hairpin(packet.sender(inner))
         || matches!(packet.kind, Kind::LaterFragment | Kind::LinkControl)
     {

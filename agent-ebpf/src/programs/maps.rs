@@ -236,25 +236,25 @@ pub(crate) fn count_segments(binding: Tag, packets: u64, bytes: u64) {
 }
 
 #[inline(always)]
-pub(crate) fn count_drop(binding: Tag, reason: Reason) {
+pub(crate) fn count_drop(binding: Tag, reason: Reason, packets: u64) {
     count(binding, |counters| {
         // The volatile read keeps the bounds check that the verifier needs to see.
         // SAFETY: the pointer is to a local.
         let index = unsafe { core::ptr::read_volatile(&(reason as usize)) };
         match counters.drops.get_mut(index) {
-            Some(drops) => *drops += 1,
-            None => count_drop_apart(binding, reason),
+            Some(drops) => *drops += packets,
+            None => count_drop_apart(binding, reason, packets),
         }
     });
 }
 
 #[inline(never)]
-fn count_drop_apart(binding: Tag, reason: Reason) {
+fn count_drop_apart(binding: Tag, reason: Reason, packets: u64) {
     let key = DropKey::new(binding, reason);
     match DROPS.get_ptr_mut(key) {
         // SAFETY: as in `count`.
-        Some(drops) => unsafe { *drops += 1 },
+        Some(drops) => unsafe { *drops += packets },
         // It fails only for want of memory.
-        None => _ = DROPS.insert(key, 1, 0),
+        None => _ = DROPS.insert(key, packets, 0),
     }
 }

@@ -64,7 +64,7 @@ fn snat(skb: &Skb, scratch: &mut Scratch) -> Option<Verdict> {
             None
         }
         Ok(Source::Untracked) => None,
-        Err(reason) => Some(drop_for(skb, backend, reason)),
+        Err(reason) => Some(drop_for(skb, &scratch.reload().packet, backend, reason)),
     }
 }
 

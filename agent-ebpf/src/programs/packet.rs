@@ -127,6 +127,7 @@ impl Packet {
             self.end = frame_end;
         }
         if self.end > frame_end {
+            self.kind = Kind::Portless;
             return Err(Reason::Truncated);
         }
         self.read_transport(skb)?;
@@ -152,6 +153,12 @@ impl Packet {
         let len = self.end - self.at;
         let later = Traffic::of_later_headers(len, self.headers_len(), skb.segment_size());
         Traffic { packets: 1 + later.packets, bytes: u64::from(len) + later.bytes }
+    }
+
+    /// How many packets it stands for, also after [`Self::read_rest`] has failed: broken headers tell of no segments.
+    #[inline(always)]
+    pub(crate) fn segments(&self, skb: &Skb) -> u64 {
+        if self.kind == Kind::Ports { self.on_the_wire(skb).packets } else { 1 }
     }
 
     #[inline(never)]

@@ -64,7 +64,7 @@ pub(crate) fn finish(
             Verdict::Redirect
         }
         Err(reason) => {
-            maps::count_drop(binding.tag, reason);
+            maps::count_drop(binding.tag, reason, packet.segments(skb));
             Verdict::Drop
         }
     }
@@ -72,10 +72,10 @@ pub(crate) fn finish(
 
 /// Drops a packet that belongs to none of a backend's addresses in particular.
 #[inline(always)]
-pub(crate) fn drop_for(skb: &Skb, backend: &Backend, reason: Reason) -> Verdict {
+pub(crate) fn drop_for(skb: &Skb, packet: &Packet, backend: &Backend, reason: Reason) -> Verdict {
     if let Some(binding) = maps::binding(&backend.address) {
         trace::record(skb, binding, Some(reason));
-        maps::count_drop(binding.tag, reason);
+        maps::count_drop(binding.tag, reason, packet.segments(skb));
     }
     Verdict::Drop
 }

@@ -24,6 +24,7 @@ const CORE: &[&str] = &[
     "inbound::a_port_list_allows_only_its_ports",
     "clients::a_pod_on_the_same_node",
     "clients::a_process_on_the_same_node",
+    "counters::a_dropped_burst_counts_as_its_segments",
     "mixed::one_vm_holds_both_kinds",
     "mixed::both_kinds_call_each_other_on_one_node",
     "isolation::a_pod_sends_from_no_routed_address",
@@ -38,7 +39,10 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         })
     };
     let shared = venue(Seating::SharedNodes, Both, 3);
-    let cases = [rules::routed_cases(), isolation::cases(), mixed::cases()].concat();
+    let mut cases = [rules::routed_cases(), isolation::cases(), mixed::cases()].concat();
+    if cni == Cni::Gateway {
+        cases.extend(rules::routed_cases_with_offloads());
+    }
     if datapath == Datapath::Nftables && !wants_all_of_ovn() {
         return shared.for_each_family(&pick(&cases, CORE));
     }

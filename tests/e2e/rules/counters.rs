@@ -1,13 +1,27 @@
 //! What `mooring-agent map` shows.
 
-use mooring_api::inspect::{Paths, Traffic};
+use mooring_api::{
+    filter::{PortRange, Protocol},
+    inspect::{Paths, Traffic},
+};
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+use tokio::time::timeout;
 
 use crate::prelude::*;
 
 /// Open vSwitch's userspace datapath takes no offloaded burst.
 pub(super) fn cases_with_offloads() -> Vec<Case> {
     cases![bursts_count_as_the_segments_on_the_wire, a_burst_counts_only_for_the_address_that_lets_it_in]
+}
+
+/// These need offloads too, and hold only where the eBPF programs filter: nftables drops a burst as one packet.
+pub(super) fn cases_for_programs() -> Vec<Case> {
+    cases![a_dropped_burst_counts_as_its_segments]
+}
+
+/// These need offloads too. A translated address's peers in the cluster are left to nftables.
+pub(super) fn cases_only_routed() -> Vec<Case> {
+    cases![a_burst_inside_the_cluster_counts_as_its_segments]
 }
 
 pub(super) fn cases() -> Vec<Case> {
@@ -102,6 +116,40 @@ async fn a_burst_counts_only_for_the_address_that_lets_it_in(stage: &Stage<'_>) 
     .await?;
     ensure_eq!(external(stage.mapping(shut)?.counters.inbound), Traffic::default());
     Ok(())
+}
+
+async fn a_dropped_burst_counts_as_its_segments(stage: &Stage<'_>) -> Result<()> {
+    let ((mut vm, [address]), outsider) = (stage.vm([closed().primary()]).await?, stage.outsider()?);
+    vm.entries[0].blocked_outbound_ports = vec![PortRange::new(Protocol::Udp, 5001, 5001)];
+    stage.program(&vm).await?;
+    for (from, to) in [(&*outsider, address), (&*vm, outsider.ip)] {
+        let socket = from.host.udp((from.ip, 5000).into())?;
+        setsockopt(&socket, UdpGsoSegment, &1000)?;
+        socket.send_to(&[0; 9500], (to, 5001)).await?;
+    }
+    eventually("each segment is counted as dropped", async || {
+        let drops = stage.mapping(address)?.counters.drops;
+        ensure_eq!(["PortClosed", "PortBlocked"].map(|reason| drops.get(reason)), [Some(&10); 2]);
+        Ok(())
+    })
+    .await
+}
+
+async fn a_burst_inside_the_cluster_counts_as_its_segments(stage: &Stage<'_>) -> Result<()> {
+    let ((vm, [address]), pod) = (stage.vm([whole().primary()]).await?, stage.pod().await?);
+    let (server, client) = (vm.host.udp((address, 5000).into())?, pod.host.udp((pod.ip, 5000).into())?);
+    [&server, &client].into_iter().try_for_each(|socket| setsockopt(socket, UdpGsoSegment, &1000))?;
+    client.send_to(&[0; 9500], (address, 5000)).await?;
+    let (_, caller) = timeout(lab::PATIENCE, server.recv_from(&mut [0; 1000])).await??;
+    server.send_to(&[0; 9500], caller).await?;
+    let headers = Packet::udp(caller, (address, 5000), &[]).bytes().len() as u64;
+    eventually("each segment is counted", async || {
+        let counters = stage.mapping(address)?.counters;
+        let segments = Traffic { packets: 10, bytes: 9500 + 10 * headers };
+        ensure_eq!([counters.inbound.internal, counters.outbound.internal], [segments; 2]);
+        Ok(())
+    })
+    .await
 }
 
 /// On eBPF that is the fast path, and no packet crosses the stack. nftables has only the stack.
