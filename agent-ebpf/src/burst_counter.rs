@@ -1,5 +1,5 @@
-//! The programs of the nftables datapath. They change no packet, and only count what nftables misses:
-//! it takes an offloaded burst for one packet with one set of headers.
+//! The burst counter's programs. They change no packet, and only count what nftables misses of the
+//! addresses that it counts: it takes an offloaded burst for one packet with one set of headers.
 
 #![no_std]
 #![no_main]
@@ -22,19 +22,19 @@ static SEGMENTS: PerCpuHashMap<Address, Segments> = PerCpuHashMap::pinned(MAX_AD
 #[map]
 static INSIDE: LpmTrie<Address, u8> = LpmTrie::pinned(u32::MAX, 0);
 
-/// The public address of each burst that has lately arrived. The stack may take in a whole batch before it forwards one.
+/// The bursts that have lately arrived for a public address. The stack may take in a whole batch before it forwards one.
 #[map]
-static ARRIVALS: LruHashMap<Identity, Address> = LruHashMap::with_max_entries(16_384, 0);
+static ARRIVALS: LruHashMap<Identity, Arrival> = LruHashMap::with_max_entries(16_384, 0);
 
 /// An inbound burst counts only once it has passed the filter and the node's policy, but by then has lost its public address.
 #[classifier]
 fn burst_arrives(context: TcContext) -> i32 {
-    if let Some(Burst { identity, destination, .. }) = Burst::read(&context)
+    if let Some(Burst { identity, source, destination, .. }) = Burst::read(&context)
         && SEGMENTS.get_ptr(destination).is_some()
-        && is_outside(identity.source)
+        && is_outside(source)
     {
         // It fails only for want of memory.
-        let _ = ARRIVALS.insert(identity, destination, 0);
+        let _ = ARRIVALS.insert(identity, Arrival { client: source, public: destination, exit: 0 }, 0);
     }
     TCX_NEXT
 }
@@ -42,9 +42,13 @@ fn burst_arrives(context: TcContext) -> i32 {
 #[classifier]
 fn burst_delivered(context: TcContext) -> i32 {
     if let Some(burst) = Burst::read(&context)
-        // SAFETY: the memory stays an `Address` while the program runs, and any bytes are a valid one.
-        && let Some(public) = unsafe { ARRIVALS.get(burst.identity) }
+        // SAFETY: the memory stays an `Arrival` while the program runs, and any bytes are a valid one.
+        && let Some(Arrival { client, public, exit }) = ARRIVALS.get_ptr_mut(burst.identity).map(|it| unsafe { &mut *it })
+        // kube-proxy may have masqueraded the client as the node.
+        && (*client == burst.source || !is_outside(burst.source))
+        && (*exit == 0 || *exit == burst.interface)
     {
+        *exit = burst.interface;
         count(public, burst.missed, |segments| &mut segments.inbound);
     }
     TCX_NEXT
@@ -53,7 +57,7 @@ fn burst_delivered(context: TcContext) -> i32 {
 #[classifier]
 fn burst_leaves(context: TcContext) -> i32 {
     if let Some(burst) = Burst::read(&context).filter(|burst| is_outside(burst.destination)) {
-        count(&burst.identity.source, burst.missed, |segments| &mut segments.outbound);
+        count(&burst.source, burst.missed, |segments| &mut segments.outbound);
     }
     TCX_NEXT
 }
@@ -62,14 +66,26 @@ fn burst_leaves(context: TcContext) -> i32 {
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Identity {
-    source: Address,
+    /// The interface that it came in by, so that no burst of the node or of its pods passes for a client's.
+    ingress: u32,
+    /// IPv4's identification, or the end of IPv6's flow label.
+    label: u32,
     len: u32,
     /// TCP's two sequence numbers, or the start of UDP's payload.
     sample: [u32; 2],
 }
 
+struct Arrival {
+    client: Address,
+    public: Address,
+    /// The interface that has counted it, if any. It may pass a second, such as a macvlan's parent.
+    exit: u32,
+}
+
 struct Burst {
     identity: Identity,
+    interface: u32,
+    source: Address,
     destination: Address,
     missed: Traffic,
 }
@@ -83,16 +99,16 @@ impl Burst {
         if skb.gso_size == 0 || skb.vlan_present != 0 {
             return None;
         }
-        let (source, destination, protocol, ip_len) = match u16::from_be(skb.protocol as u16) {
+        let (source, destination, label, protocol, ip_len) = match u16::from_be(skb.protocol as u16) {
             ETHERTYPE_IPV4 => {
                 let ip: Ipv4 = context.load(ETHERNET_LEN as usize).ok()?;
-                (Address::v4(ip.source), Address::v4(ip.destination), ip.protocol, ip.header_len())
+                (Address::v4(ip.source), Address::v4(ip.destination), ip.id, ip.protocol, ip.header_len())
             }
             ETHERTYPE_IPV6 => {
                 let ip: Ipv6 = context.load(ETHERNET_LEN as usize).ok()?;
                 // A mapped address must not pass for the IPv4 address that it spells.
                 (!ip.source.is_v4() && !ip.destination.is_v4()).then_some(())?;
-                (ip.source, ip.destination, ip.next_header, size_of::<Ipv6>() as u32)
+                (ip.source, ip.destination, ip.flow_label, ip.next_header, size_of::<Ipv6>() as u32)
             }
             _ => return None,
         };
@@ -106,8 +122,11 @@ impl Burst {
             _ => return None,
         };
         let len = skb.len - ETHERNET_LEN;
+        let sample = context.load(sample_at).unwrap_or_default();
         Some(Self {
-            identity: Identity { source, len, sample: context.load(sample_at).unwrap_or_default() },
+            identity: Identity { ingress: skb.ingress_ifindex, label: label.into(), len, sample },
+            interface: skb.ifindex,
+            source,
             destination,
             missed: Traffic::of_later_headers(len, ip_len + transport_len, skb.gso_size),
         })

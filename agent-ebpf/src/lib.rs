@@ -34,7 +34,7 @@ pub use wire::*;
 
 /// Names the directory that holds the pinned maps and links.
 pub const LAYOUT: &str = "v2";
-/// The same for the burst counter, which the nftables datapath has.
+/// The same for the burst counter.
 pub const BURSTS_LAYOUT: &str = "bursts-v1";
 /// The same for routed addresses, whose programs have a second set of the same maps.
 pub const ROUTED_LAYOUT: &str = "routed-v2";
@@ -82,7 +82,7 @@ pub enum Program {
     UplinkIngress,
     BackendIngress,
     BackendEgress,
-    /// The burst counter's: at an uplink's ingress, a backend's egress and an uplink's egress.
+    /// The burst counter's: at an uplink's ingress, the egress of an interface towards pods, and an uplink's egress.
     BurstArrives,
     BurstDelivered,
     BurstLeaves,

@@ -47,7 +47,7 @@ pub(crate) async fn read() -> Result<NodeMap> {
         .context("no agent has run on this node since it booted or was cleaned up")?;
     let maps = (datapath == Datapath::Ebpf).then(|| PinnedMaps::open(Object::FastPath)).transpose()?;
     let routed = Object::Routed.is_pinned().then(|| PinnedMaps::open(Object::Routed)).transpose()?;
-    // Only a node on nftables has these, and only if its kernel lets it.
+    // A node has these only if its kernel lets it.
     let bursts = BurstMaps::open().ok();
     let mut bindings = match &maps {
         Some(maps) => entries::bindings(&maps.read()?),

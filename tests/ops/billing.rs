@@ -11,7 +11,7 @@ use lab::{
     eventually, manual,
     network::addresses::{CLIENT, PUBLIC},
     routed::ADDRESS_CLASS,
-    traffic::{Flow, Transport},
+    traffic::Flow,
 };
 use mooring_api::{
     Family,
@@ -237,7 +237,7 @@ impl<'a> Scene<'a> {
         self.expect("tenant-a", address, &first)?;
         let left_open = lab.reaches((address, OPEN), first.name()).await?;
         self.prometheus.pause()?;
-        self.echo_datagrams(&first).await?;
+        self.echo_from(&first).await?;
 
         lab.admin.delete(&old).await?;
         self.is_attracted(false).await?;
@@ -253,12 +253,12 @@ impl<'a> Scene<'a> {
         self.expect("tenant-b", address, &second)?;
         lab.reaches((address, OPEN), second.name()).await?;
         left_open.is_dead().await.context("the last holder's connection")?;
-        self.echo_datagrams(&second).await?;
+        self.echo_from(&second).await?;
         self.is_billed().await?;
 
         lab.node("node-1")?.nft("delete table ip mooring")?;
         self.is_attracted(true).await?;
-        self.echo_datagrams(&second).await?;
+        self.echo_from(&second).await?;
         self.is_billed().await.context("after the counters were deleted")?;
 
         // The kernel still has the bytes that have been billed.
@@ -266,17 +266,12 @@ impl<'a> Scene<'a> {
         lab.node("node-1")?.sh("rm /run/mooring/*.json")?;
         lab.start(&agent).await?;
         self.node_shows("ls /run/mooring", "meter.json", true).await?;
-        self.echo_datagrams(&second).await?;
+        self.echo_from(&second).await?;
         self.is_billed().await
     }
 
-    /// Of a load-balanced address, an offloaded burst would count as one packet.
-    async fn echo_datagrams(&self, pod: &Guest) -> Result<()> {
-        let mut flow = self.lab.call(Transport::Udp, (self.address, OPEN), pod.name()).await?;
-        for _ in 0..STEP / 1000 {
-            flow.echo(1000).await?;
-        }
-        Ok(())
+    async fn echo_from(&self, pod: &Guest) -> Result<()> {
+        echo(&mut [self.lab.reaches((self.address, OPEN), pod.name()).await?]).await
     }
 
     async fn periods_add_up(&self) -> Result<()> {

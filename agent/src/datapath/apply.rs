@@ -34,6 +34,8 @@ pub(crate) struct Dataplane<K> {
     wanted: Arc<Plan>,
     pub(super) elements: Delta<Element>,
     pub(super) entries: Delta<Entry>,
+    /// Those of [`Object::Bursts`].
+    bursts: Delta<Entry>,
     /// Those of [`Object::Routed`].
     pub(super) routed: Delta<Entry>,
     /// The last reading, less what has moved into the deltas, and with the writes since.
@@ -62,6 +64,7 @@ impl<K: Kernel> Dataplane<K> {
             wanted: Arc::default(),
             elements: Delta::default(),
             entries: Delta::default(),
+            bursts: Delta::default(),
             routed: Delta::default(),
             actual: Reading::default(),
             held: Arc::default(),
@@ -101,6 +104,7 @@ impl<K: Kernel> Dataplane<K> {
         self.routed.observe(mem::take(&mut reading.routed));
         self.elements.observe(mem::take(&mut reading.tables.elements));
         self.entries.observe(mem::take(&mut reading.entries));
+        self.bursts.observe(mem::take(&mut reading.bursts));
         self.actual = reading;
         self.is_known = true;
         self.generation += 1;
@@ -112,7 +116,8 @@ impl<K: Kernel> Dataplane<K> {
         self.generation += 1;
         self.kernel.write(Write::RemoveFastPath(&self.held), plan)?;
         self.datapath = Datapath::Nftables;
-        (self.wanted, self.elements, self.entries, self.routed, self.adopted) = Default::default();
+        (self.wanted, self.elements, self.entries, self.bursts, self.routed, self.adopted) =
+            Default::default();
         Ok(())
     }
 
@@ -156,7 +161,11 @@ impl<K: Kernel> Dataplane<K> {
     }
 
     fn delta(&mut self, object: Object) -> &mut Delta<Entry> {
-        if object == Object::Routed { &mut self.routed } else { &mut self.entries }
+        match object {
+            Object::FastPath => &mut self.entries,
+            Object::Bursts => &mut self.bursts,
+            Object::Routed => &mut self.routed,
+        }
     }
 
     /// Tells the deltas what has changed since the last plan.
@@ -170,9 +179,11 @@ impl<K: Kernel> Dataplane<K> {
         self.elements.replace(encode(&old), encode(&new));
         // The programs for routed addresses may be loaded later.
         for object in self.kernel.objects().into_iter().chain([Object::Routed]).dedup() {
-            let encode =
-                |all: &[Backend]| all.iter().flat_map(|it| entries::of_backend(object, it)).collect();
-            self.delta(object).replace(entries::shared(object, &earlier), entries::shared(object, plan));
+            let encode = |all: &[Backend]| {
+                all.iter().flat_map(|it| entries::of_backend(object, datapath, it)).collect()
+            };
+            let shared = |plan| entries::shared(object, datapath, plan);
+            self.delta(object).replace(shared(&earlier), shared(plan));
             self.delta(object).replace(encode(&old), encode(&new));
         }
         for Binding { address, backend, egress, suspended, filter, .. } in
@@ -193,6 +204,7 @@ impl<K: Kernel> Dataplane<K> {
         }
         self.install_rules(plan).await?;
         self.retire(plan)?;
+        self.retire_balanced(plan)?;
         for object in self.kernel.objects() {
             self.apply_ebpf(object, plan, host, errors)?;
         }
@@ -269,6 +281,15 @@ impl<K: Kernel> Dataplane<K> {
         self.write(Write::EndFlows(&ending), plan)
     }
 
+    /// Comes before any layer counts for a load-balanced address's new holder.
+    fn retire_balanced(&mut self, plan: &Plan) -> Result<()> {
+        let changes = &self.elements.pending;
+        if changes.remove.iter().chain(&changes.add).any(|element| element.balanced_holder().is_some()) {
+            self.kernel.write(Write::EndBalancedFlows(changes), plan)?;
+        }
+        Ok(())
+    }
+
     fn apply_ebpf(
         &mut self,
         object: Object,
@@ -276,7 +297,7 @@ impl<K: Kernel> Dataplane<K> {
         host: &Host,
         errors: &mut Vec<Error>,
     ) -> Result<()> {
-        let hooks = Hook::of_plan(object, plan, host);
+        let hooks = Hook::of_plan(object, self.datapath, plan, host);
         for hook in &hooks - &self.actual.hooks {
             // One interface's failure must not hold up the workloads behind others.
             match self.write(Write::Attach(hook, host), plan) {

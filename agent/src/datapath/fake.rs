@@ -27,7 +27,8 @@ const ROUTER_ENDS: [Index; 2] = [90, 91];
 pub(crate) struct Fake {
     pub(crate) host: Host,
     pub(crate) state: Reading,
-    pub(crate) object: Option<Object>,
+    pub(crate) has_fast_path: bool,
+    pub(crate) has_burst_counter: bool,
     pub(crate) has_routed_programs: bool,
     /// The name of each write, with how many items it changed.
     pub(crate) log: Vec<(&'static str, usize)>,
@@ -36,6 +37,10 @@ pub(crate) struct Fake {
 }
 
 impl Fake {
+    pub(crate) fn has_hooks(&self, object: Object) -> bool {
+        self.state.hooks.iter().any(|hook| hook.belongs_to(object))
+    }
+
     /// As `nft flush ruleset`.
     pub(crate) fn flush_ruleset(&mut self) {
         self.state.tables = Default::default();
@@ -62,7 +67,12 @@ impl Kernel for Fake {
     }
 
     fn objects(&self) -> Vec<Object> {
-        self.object.into_iter().chain(self.has_routed_programs.then_some(Object::Routed)).collect()
+        let loaded = [
+            self.has_burst_counter.then_some(Object::Bursts),
+            self.has_fast_path.then_some(Object::FastPath),
+            self.has_routed_programs.then_some(Object::Routed),
+        ];
+        loaded.into_iter().flatten().collect()
     }
 
     /// The reading is of now, and arrives later.
@@ -94,12 +104,14 @@ impl Kernel for Fake {
             Write::Attach(hook, _) => ensure!(state.hooks.insert(hook), "attached already"),
             Write::Detach(hook) => ensure!(state.hooks.remove(&hook), "not attached"),
             Write::Entries(Object::Routed, changes) => items = change(&mut state.routed, changes)?,
-            Write::Entries(_, changes) => items = change(&mut state.entries, changes)?,
+            Write::Entries(Object::Bursts, changes) => items = change(&mut state.bursts, changes)?,
+            Write::Entries(Object::FastPath, changes) => items = change(&mut state.entries, changes)?,
             Write::RemoveFastPath(_) => {
-                (state.entries, self.object) = Default::default();
-                state.hooks.retain(|hook| hook.belongs_to(Object::Routed));
+                (state.entries, self.has_fast_path) = Default::default();
+                state.hooks.retain(|hook| !hook.belongs_to(Object::FastPath));
             }
-            Write::EndFlows(_) | Write::SpareFlows(_) | Write::AdoptFlows(_) => {}
+            Write::EndFlows(_) | Write::EndBalancedFlows(_) | Write::SpareFlows(_) | Write::AdoptFlows(_) => {
+            }
         }
         self.log.push((name, items));
         Ok(())

@@ -27,6 +27,8 @@ pub(crate) struct Reading {
     pub(super) tables: Tables,
     pub(super) survey: Survey,
     pub(super) entries: BTreeSet<Entry>,
+    /// Those of [`Object::Bursts`].
+    pub(super) bursts: BTreeSet<Entry>,
     /// Those of [`Object::Routed`].
     pub(super) routed: BTreeSet<Entry>,
     pub(super) hooks: BTreeSet<Hook>,
@@ -47,6 +49,8 @@ pub(crate) enum Write<'a> {
     RemoveFastPath(&'a Arc<Bindings>),
     /// Ends every flow through these addresses. None is taken in for them afterwards.
     EndFlows(&'a BTreeSet<IpAddr>),
+    /// Ends earlier holders' flows through the load-balanced addresses that these changes will give a new holder.
+    EndBalancedFlows(&'a Changes<Element>),
     /// Keeps the fast path from capturing the open connections of these bindings' backends, which are new to it.
     SpareFlows(&'a Bindings),
     /// Clears the conntrack entries from before these bindings were programmed, adopts those that can go on,
@@ -59,7 +63,7 @@ pub(crate) trait Kernel {
     async fn read_sandboxes(&self, host: &Host) -> Result<Sandboxes>;
     /// The families that the node forwards. No event tells of a change.
     fn forwarding(&self) -> BTreeSet<Family>;
-    /// Which eBPF programs the node has.
+    /// Which eBPF programs the node has. The burst counter is first, to let go of an address before the fast path counts it.
     fn objects(&self) -> Vec<Object>;
     /// Starts a reading, which goes on beside whatever the caller does next.
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>>;

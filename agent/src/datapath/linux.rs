@@ -39,7 +39,9 @@ pub(crate) struct Linux {
     flows: Flows,
     last_holders: LastHolders,
     pub(crate) meter: Arc<Meter>,
-    ebpf: Ebpf,
+    /// Only the eBPF datapath has it.
+    fast_path: Option<Programs>,
+    bursts: Option<BurstCounter>,
     /// Loaded for the node's first routed address.
     routed: Option<(Programs, Guests)>,
     /// What to load those from, and the size of their flow table.
@@ -48,41 +50,12 @@ pub(crate) struct Linux {
     orphans: Vec<Flow>,
 }
 
-enum Ebpf {
-    FastPath(Box<Programs>),
-    Bursts(Box<BurstCounter>),
-    None,
-}
-
-impl Ebpf {
-    /// Translation needs none of it, so a node that cannot have the counter goes without.
-    fn beside_nftables() -> Result<Self> {
-        let counter = choice::has_tcx(KernelVersion::current()?).then(BurstCounter::load).transpose();
-        let counter =
-            counter.inspect_err(|error| warn!("an offloaded burst will count as one packet: {error:#}"));
-        Ok(counter.ok().flatten().map(Box::new).map_or(Self::None, Self::Bursts))
-    }
-
-    fn loaded(&mut self) -> Option<&mut Loaded> {
-        match self {
-            Self::FastPath(programs) => Some(&mut programs.loaded),
-            Self::Bursts(counter) => Some(&mut counter.loaded),
-            Self::None => None,
-        }
-    }
-
-    fn remove_others(&self) -> Result<()> {
-        let routed = Object::Routed.is_pinned().then_some(Object::Routed);
-        fastpath::remove_all_but(&self.object().into_iter().chain(routed).collect_vec())
-    }
-
-    fn object(&self) -> Option<Object> {
-        match self {
-            Self::FastPath(_) => Some(Object::FastPath),
-            Self::Bursts(_) => Some(Object::Bursts),
-            Self::None => None,
-        }
-    }
+/// Translation needs none of it, so a node that cannot have the counter goes without.
+fn load_burst_counter() -> Result<Option<BurstCounter>> {
+    let counter = choice::has_tcx(KernelVersion::current()?).then(BurstCounter::load).transpose();
+    let counter =
+        counter.inspect_err(|error| warn!("nftables will count an offloaded burst as one packet: {error:#}"));
+    Ok(counter.ok().flatten())
 }
 
 impl Linux {
@@ -98,10 +71,10 @@ impl Linux {
         let nftables = Socket::open()?;
         let earlier = Choice::earlier(&Tables::read(&nftables)?);
         let mut choice = choice::choose(preference, earlier.as_ref(), KernelVersion::current()?);
-        let mut programs = None;
+        let mut fast_path = None;
         if choice.datapath == Datapath::Ebpf {
             match Programs::load(Object::FastPath, ebpf_object, max_flows) {
-                Ok(loaded) => programs = Some(loaded),
+                Ok(loaded) => fast_path = Some(loaded),
                 Err(error) if preference == Preference::Auto && earlier.is_none() => {
                     warn!("{error:#}");
                     choice = Choice { datapath: Datapath::Nftables, reason: error.to_string() };
@@ -109,13 +82,18 @@ impl Linux {
                 Err(error) => return Err(error),
             }
         }
-        let ebpf = programs.map(Box::new).map(Ebpf::FastPath).map_or_else(Ebpf::beside_nftables, Ok)?;
+        let bursts = load_burst_counter()?;
         let switches = earlier.is_some_and(|earlier| earlier.datapath != choice.datapath);
         if switches {
             meter.read_all(&nftables);
         }
         // Only now, so that programs which fail to load leave the old datapath working.
-        ebpf.remove_others()?;
+        let kept = [
+            fast_path.as_ref().map(|_| Object::FastPath),
+            bursts.as_ref().map(|_| Object::Bursts),
+            Object::Routed.is_pinned().then_some(Object::Routed),
+        ];
+        fastpath::remove_all_but(&kept.into_iter().flatten().collect_vec())?;
         if switches {
             netfilter::remove_with_flows()?;
         }
@@ -130,7 +108,8 @@ impl Linux {
             flows,
             last_holders: LastHolders::default(),
             meter,
-            ebpf,
+            fast_path,
+            bursts,
             routed: None,
             source: (ebpf_object.map(Path::to_owned), max_flows),
             orphans: Vec::new(),
@@ -150,12 +129,12 @@ impl Linux {
 
     /// Those that have a flow table.
     fn all_programs(&self) -> impl Iterator<Item = &Programs> {
-        let fast_path = if let Ebpf::FastPath(programs) = &self.ebpf { Some(&**programs) } else { None };
-        fast_path.into_iter().chain(self.routed.iter().map(|(programs, _)| programs))
+        self.fast_path.iter().chain(self.routed.iter().map(|(programs, _)| programs))
     }
 
     fn all_loaded(&mut self) -> impl Iterator<Item = &mut Loaded> {
-        self.ebpf.loaded().into_iter().chain(self.routed.iter_mut().map(|(programs, _)| &mut programs.loaded))
+        let programs = self.fast_path.iter_mut().chain(self.routed.iter_mut().map(|(programs, _)| programs));
+        programs.map(|it| &mut it.loaded).chain(self.bursts.iter_mut().map(|it| &mut it.loaded))
     }
 
     fn owner_of(&mut self, hook: Hook) -> Result<&mut Loaded> {
@@ -163,7 +142,7 @@ impl Linux {
     }
 
     fn datapath(&self) -> Datapath {
-        if matches!(self.ebpf, Ebpf::FastPath(_)) { Datapath::Ebpf } else { Datapath::Nftables }
+        if self.fast_path.is_some() { Datapath::Ebpf } else { Datapath::Nftables }
     }
 }
 
@@ -186,24 +165,27 @@ impl Kernel for Linux {
     }
 
     fn objects(&self) -> Vec<Object> {
-        self.ebpf.object().into_iter().chain(self.routed.as_ref().map(|_| Object::Routed)).collect()
+        let loaded = self.bursts.iter().map(|it| &it.loaded).chain(self.all_programs().map(|it| &it.loaded));
+        loaded.map(|it| it.object).collect()
     }
 
     fn read(&mut self) -> BoxFuture<'static, Result<Reading>> {
-        let (object, has_routed) = (self.ebpf.object(), self.routed.is_some());
+        let objects = self.objects();
         let hooks: Result<_> = self.all_loaded().map(Loaded::adopt_pins).flatten_ok().collect();
         let reading = spawn_blocking(move || {
             let socket = Socket::open()?;
+            let entries = |object| match object {
+                _ if !objects.contains(&object) => Ok(BTreeSet::new()),
+                Object::Bursts => BurstMaps::open()?.read(),
+                Object::FastPath | Object::Routed => PinnedMaps::open(object)?.read(),
+            };
             Ok(Reading {
                 tables: Tables::read(&socket)?,
                 survey: Survey::take(&socket)?,
                 hooks: hooks?,
-                routed: if has_routed { PinnedMaps::open(Object::Routed)?.read()? } else { BTreeSet::new() },
-                entries: match object {
-                    Some(Object::Bursts) => BurstMaps::open()?.read()?,
-                    Some(object) => PinnedMaps::open(object)?.read()?,
-                    None => BTreeSet::new(),
-                },
+                entries: entries(Object::FastPath)?,
+                bursts: entries(Object::Bursts)?,
+                routed: entries(Object::Routed)?,
             })
         });
         within(KERNEL, reading).map(Result::flatten).boxed()
@@ -228,57 +210,59 @@ impl Kernel for Linux {
 
     fn write(&mut self, write: Write<'_>, plan: &Plan) -> Result<()> {
         let (meter, socket) = (&self.meter, &self.nftables);
-        match (write, &mut self.ebpf) {
-            (Write::Rules(ruleset), _) => {
+        match write {
+            Write::Rules(ruleset) => {
                 if meter.has_counters() && !netfilter::has_tables(socket)? {
                     meter.resync(socket)?;
                 }
                 netfilter::install(socket, ruleset)
             }
-            (Write::RemoveTables, _) => {
+            Write::RemoveTables => {
                 meter.read_all(socket);
                 netfilter::remove(socket)
             }
-            (Write::Elements(changes, stale_counts), _) => {
-                self.last_holders.end_earlier_flows(changes, &plan.ranges)?;
+            Write::Elements(changes, stale_counts) => {
                 let commit = || netfilter::apply(socket, changes, &plan.ranges, stale_counts);
                 let apply = || meter.around_elements(socket, changes, stale_counts, commit);
                 self.monitor.around(changes.add.len() + changes.remove.len(), apply)
             }
-            (Write::RemoveCozyProxy, _) => survey::remove_cozy_proxy(&self.nftables),
-            (Write::Attach(hook, host), _) => self.owner_of(hook)?.attach(hook, host),
-            (Write::Detach(hook), _) => self.owner_of(hook)?.detach(hook),
-            (Write::Entries(Object::Routed, changes), _) => {
+            Write::RemoveCozyProxy => survey::remove_cozy_proxy(&self.nftables),
+            Write::Attach(hook, host) => self.owner_of(hook)?.attach(hook, host),
+            Write::Detach(hook) => self.owner_of(hook)?.detach(hook),
+            Write::Entries(Object::Routed, changes) => {
                 let apply =
                     || self.routed.iter_mut().try_for_each(|(programs, _)| programs.maps.apply(changes));
                 meter.around_entries(socket, changes, apply)
             }
-            (Write::Entries(_, changes), Ebpf::FastPath(programs)) => {
-                meter.around_entries(socket, changes, || programs.maps.apply(changes))
+            Write::Entries(Object::FastPath, changes) => {
+                let apply =
+                    || self.fast_path.iter_mut().try_for_each(|programs| programs.maps.apply(changes));
+                meter.around_entries(socket, changes, apply)
             }
-            (Write::Entries(_, changes), Ebpf::Bursts(counter)) => {
-                meter.around_entries(socket, changes, || counter.maps.apply(changes))
+            Write::Entries(Object::Bursts, changes) => {
+                let apply = || self.bursts.iter_mut().try_for_each(|counter| counter.maps.apply(changes));
+                meter.around_entries(socket, changes, apply)
             }
-            (Write::Entries(..), Ebpf::None) => Ok(()),
-            (Write::RemoveFastPath(held), _) => {
-                let next = Ebpf::beside_nftables()?;
+            Write::RemoveFastPath(held) => {
                 self.flows.serve(Datapath::Ebpf, held.clone(), &plan.ranges);
                 self.orphans = self.flows.list(&BTreeSet::new(), MAX_LISTED)?;
                 self.flows.serve(Datapath::Nftables, held.clone(), &plan.ranges);
                 meter.read_all(socket);
-                next.remove_others()?;
-                self.ebpf = next;
+                let kept = self.objects().into_iter().filter(|&it| it != Object::FastPath).collect_vec();
+                fastpath::remove_all_but(&kept)?;
+                self.fast_path = None;
                 // The fast path is gone whatever comes of this.
                 _ = meter.resync(socket).inspect_err(|error| warn!("cannot read the counters: {error:#}"));
                 Ok(())
             }
-            (Write::EndFlows(addresses), _) => {
+            Write::EndFlows(addresses) => {
                 self.flows.end(addresses, plan)?;
                 self.all_programs().for_each(|programs| programs.sweeper.sweep_soon());
                 Ok(())
             }
-            (Write::SpareFlows(newcomers), _) => self.flows.spare(newcomers, plan),
-            (Write::AdoptFlows(arrived), _) => {
+            Write::EndBalancedFlows(changes) => self.last_holders.end_earlier_flows(changes, &plan.ranges),
+            Write::SpareFlows(newcomers) => self.flows.spare(newcomers, plan),
+            Write::AdoptFlows(arrived) => {
                 self.flows.adopt(arrived, plan, self.orphans.clone())?;
                 self.orphans = Vec::new();
                 Ok(())

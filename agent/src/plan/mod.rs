@@ -71,6 +71,8 @@ pub(crate) struct Plan {
     pub(crate) bindings: Arc<Bindings>,
     /// Load-balanced addresses, with their holders' tags: the node attracts their traffic, and others forward it.
     pub(crate) attracted: BTreeMap<IpAddr, Tag>,
+    /// The Ethernet interfaces by which kube-proxy may forward that traffic, but for single pods' own.
+    pub(crate) endpoint_interfaces: BTreeSet<Index>,
     pub(crate) backends: BTreeMap<IpAddr, Access>,
     /// The pods that hold routed addresses, by their veths.
     pub(crate) guests: BTreeMap<Index, Guest>,
@@ -151,6 +153,7 @@ pub(crate) fn plan(inputs: Inputs, cache: &mut Cache) -> Plan {
     plan.ethernet_uplinks =
         plan.uplinks.iter().copied().filter(|&index| inputs.host.is_ethernet(index)).collect();
     plan.ranges = Ranges::new(&inputs.desired.node.config, inputs.host, &plan.bindings);
+    routing::add_endpoint_interfaces(&mut plan, inputs);
     routed::add_guests(&mut plan, inputs);
     let served = inputs.desired.node.config.served_ranges.iter().map(IpNet::addr);
     plan.block_other_pod_ips(inputs);
@@ -220,7 +223,9 @@ impl Plan {
     /// Whether packets of a served address pass this interface.
     pub(crate) fn uses(&self, interface: Index) -> bool {
         let is_used = |access: &Access| [access.interface, access.pod].contains(&Some(interface));
-        self.uplinks.contains(&interface) || self.backends.values().any(is_used)
+        self.uplinks.contains(&interface)
+            || self.endpoint_interfaces.contains(&interface)
+            || self.backends.values().any(is_used)
     }
 
     pub(crate) fn is_tentative(&self, address: IpAddr) -> bool {

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use mooring_api::{
     Family,
     nat::{Announce, Entry, Failure, FailureReason::NodeError, Role},
+    range::overlap,
 };
 
 use super::{Inputs, Plan, Uplink, refuse};
@@ -83,6 +84,20 @@ pub(super) fn add_uplinks(plan: &mut Plan, inputs: Inputs) {
             plan.routing.routes.insert(Route { destination, table, hop });
         }
     }
+}
+
+/// Finds the ways to the load-balanced addresses' endpoints, which may be anywhere in the cluster. An interface
+/// with only host routes is left out: a hook on each pod's would cost every pod, and take a grace period to attach.
+pub(super) fn add_endpoint_interfaces(plan: &mut Plan, Inputs { desired, host, .. }: Inputs) {
+    if plan.attracted.is_empty() {
+        return;
+    }
+    let cluster = &desired.node.config.internal_ranges;
+    let inwards = host.narrow_routes().filter(|(to, _)| {
+        to.prefix_len() < to.max_prefix_len() && cluster.iter().any(|range| overlap(range, to))
+    });
+    let interfaces = inwards.map(|(_, route)| route.hop.interface).chain(plan.uplinks.iter().copied());
+    plan.endpoint_interfaces = interfaces.filter(|&index| host.is_ethernet(index)).collect();
 }
 
 /// The next hop towards a backend, with the backend itself as gateway if it is on the link.

@@ -141,6 +141,19 @@ fn a_map_without_backends_only_attracts() {
 }
 
 #[test]
+fn endpoints_lie_behind_the_uplinks_and_the_routes_to_pod_ranges() {
+    let mut node = Node::new();
+    for (index, name, destination) in [(7, "pod", "10.244.0.9/32"), (8, "storage", "172.20.0.0/24")] {
+        node.link(index, name, "fe80::1/64");
+        node.route(destination, index, None);
+    }
+    let mut map = map("a", "10.244.0.5", [entry(PUBLIC)]);
+    assert_eq!(node.plan(&[&map]).endpoint_interfaces, [].into());
+    map.spec.backends.clear();
+    assert_eq!(node.plan(&[&map]).endpoint_interfaces, [ETH0, OVN0].into());
+}
+
+#[test]
 fn a_newcomer_never_displaces_what_the_node_serves() {
     let holder = map("z", "10.244.0.5", [entry(PUBLIC)]);
     let cases = [

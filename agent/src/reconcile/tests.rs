@@ -28,8 +28,8 @@ fn agent_on(kernel: Fake, datapath: Datapath) -> Reconciler<Fake> {
 }
 
 fn agent(datapath: Datapath) -> Reconciler<Fake> {
-    let object = (datapath == Datapath::Ebpf).then_some(Object::FastPath);
-    agent_on(Fake { host: Node::new().host, object, ..Fake::default() }, datapath)
+    let has_fast_path = datapath == Datapath::Ebpf;
+    agent_on(Fake { host: Node::new().host, has_fast_path, ..Fake::default() }, datapath)
 }
 
 fn desired(maps: &[NATMap]) -> Desired {
@@ -50,6 +50,37 @@ impl Reconciler<Fake> {
     async fn audit(&mut self) {
         self.dataplane.audit.start_within(Duration::ZERO);
         self.next_audit().await;
+    }
+}
+
+#[tokio::test]
+async fn the_burst_counter_takes_a_new_holder_only_once_the_last_ones_flows_have_ended() {
+    for datapath in [Datapath::Ebpf, Datapath::Nftables] {
+        let (mut agent, mut balanced) = (agent(datapath), [vm(1)]);
+        agent.dataplane.kernel.has_burst_counter = true;
+        balanced[0].spec.backends.clear();
+        agent.steps(&balanced).await;
+        balanced[0].spec.workload.uid = "next".into();
+        assert_eq!(agent.steps(&balanced).await, "EndBalancedFlows Entries Elements");
+        assert!(agent.steps(&[]).await.contains("Detach"));
+    }
+}
+
+#[tokio::test]
+async fn beside_the_fast_path_the_burst_counter_costs_a_mapped_address_nothing() {
+    let [mut with, mut without] = [Datapath::Ebpf; 2].map(agent);
+    with.dataplane.kernel.has_burst_counter = true;
+    assert_eq!(with.writes(&[vm(1)]).await, without.writes(&[vm(1)]).await);
+}
+
+#[tokio::test]
+async fn the_burst_counter_leaves_its_hooks_while_the_fast_path_is_at_work() {
+    let (mut agent, mut balanced) = (agent(Datapath::Ebpf), vm(1));
+    agent.dataplane.kernel.has_burst_counter = true;
+    balanced.spec.backends.clear();
+    for (maps, is_hooked) in [(vec![balanced.clone()], true), (vec![balanced, vm(2)], false)] {
+        agent.steps(&maps).await;
+        assert_eq!(agent.dataplane.kernel.has_hooks(Object::Bursts), is_hooked);
     }
 }
 
@@ -188,7 +219,7 @@ proptest! {
     fn after_any_changes_a_new_agent_finds_nothing_to_write(changes in vec(any_change(), 1..8), uses_ebpf: bool) {
         let datapath = if uses_ebpf { Datapath::Ebpf } else { Datapath::Nftables };
         let (mut agent, mut maps) = (agent(datapath), [const { None }; 4]);
-        agent.dataplane.kernel.object.get_or_insert(Object::Bursts);
+        agent.dataplane.kernel.has_burst_counter = true;
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         for (slot, change) in changes {
             maps[slot] = change.map(|(backend, first, second, egress, filter)| {

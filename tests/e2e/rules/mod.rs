@@ -1,6 +1,7 @@
 //! The behaviour suite: what a packet gets, written once for both datapaths and both families.
 
 mod announcing;
+mod balanced;
 mod changes;
 mod checksums;
 mod clients;
@@ -91,6 +92,11 @@ pub(crate) fn routed_cases() -> Vec<Case> {
     pick(&all(), ALSO_ROUTED)
 }
 
+/// Those for routed addresses that need offloads.
+pub(crate) fn routed_cases_with_offloads() -> Vec<Case> {
+    [counters::cases_for_programs(), counters::cases_only_routed()].concat()
+}
+
 fn everywhere() -> Vec<Case> {
     [
         inbound::cases(),
@@ -121,15 +127,23 @@ fn all() -> Vec<Case> {
 pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     let (everywhere, all) = (everywhere(), all());
     let few = pick(&all, REPRESENTATIVE);
-    let on = |cni, cases: &[Case]| {
-        let venue = Venue::new(Seating::SharedNodes, datapath, cni, |lab| lab.nodes(2).with_kube_proxy());
-        venue.for_each_family(&[cases, &pod_networks::cases(cni)].concat())
-    };
-    let mut trials = on(Cni::Gateway, &[&all[..], &counters::cases_with_offloads()].concat());
-    trials.extend(on(Cni::Ovn, if wants_all_of_ovn() { &all } else { &few }));
-    for cni in [Cni::Veth, Cni::Bridge] {
-        trials.extend(on(cni, if wants_all_variants() { &everywhere } else { &few }));
+    let venue = |cni| Venue::new(Seating::SharedNodes, datapath, cni, |lab| lab.nodes(2).with_kube_proxy());
+    let on = |cni, cases: &[Case]| venue(cni).for_each_family(&[cases, &pod_networks::cases(cni)].concat());
+    let (mut on_gateway, mut on_bridge) = ([&all[..], &counters::cases_with_offloads()].concat(), Vec::new());
+    let mut trials = Vec::new();
+    if datapath == Datapath::Ebpf {
+        on_gateway.extend(counters::cases_for_programs());
+        // In a lab of their own, where no VM puts the fast path to work.
+        trials.extend(venue(Cni::Gateway).for_each_family(&balanced::cases()));
+    } else {
+        on_gateway.extend(balanced::cases());
+        on_bridge.extend(balanced::cases());
     }
+    trials.extend(on(Cni::Gateway, &on_gateway));
+    trials.extend(on(Cni::Ovn, if wants_all_of_ovn() { &all } else { &few }));
+    let plain = if wants_all_variants() { &everywhere } else { &few };
+    trials.extend(on(Cni::Veth, plain));
+    trials.extend(on(Cni::Bridge, &[&plain[..], &on_bridge].concat()));
     // Beside these two the agent chooses nftables, since eBPF would skip their network policy.
     if datapath == Datapath::Nftables {
         trials.extend(on(Cni::Cilium, &few));

@@ -14,13 +14,18 @@ pub(super) fn cases() -> Vec<Case> {
 pub(crate) struct Service {
     pub(crate) cluster_ip: IpAddr,
     node_port: u16,
-    load_balanced: IpAddr,
+    pub(super) load_balanced: IpAddr,
 }
 
 /// An ordinary LoadBalancer Service that keeps its clients' addresses, routed to the pod's node.
 pub(crate) async fn service(stage: &Stage<'_>, pod: &Workload) -> Result<Service> {
+    apply_service(stage, pod, pod.service()).await
+}
+
+/// Routes the Service's address to the stage's node. It must have a port named `udp`.
+pub(super) async fn apply_service(stage: &Stage<'_>, pod: &Workload, manifest: Value) -> Result<Service> {
     let load_balanced = stage.address();
-    let service = stage.lab.admin.apply_with_ingress(pod.service(), load_balanced).await?;
+    let service = stage.lab.admin.apply_with_ingress(manifest, load_balanced).await?;
     stage.ip(stage.lab.router(), &format!("route add {load_balanced} via {}", stage.node_ip()))?;
     let cluster_ip = serde_json::from_value(service["spec"]["clusterIP"].clone())?;
     for node in stage.lab.nodes() {

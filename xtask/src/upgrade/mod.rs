@@ -99,8 +99,8 @@ fn attached_programs(lab: &Lab) -> Result<BTreeSet<u32>> {
 async fn nothing_old_is_left(lab: &Lab, datapath: Datapath, old_programs: &BTreeSet<u32>) -> Result<()> {
     for node in lab.nodes() {
         let layouts = node.sh("[ ! -e /sys/fs/bpf/mooring ] || ls /sys/fs/bpf/mooring")?;
-        let wanted = if datapath == Datapath::Ebpf { LAYOUT } else { BURSTS_LAYOUT };
-        ensure!(layouts.trim() == wanted, "{} has pins under {layouts:?}", node.name());
+        let wanted = [BURSTS_LAYOUT].into_iter().chain((datapath == Datapath::Ebpf).then_some(LAYOUT));
+        ensure!(layouts.lines().eq(wanted), "{} has pins under {layouts:?}", node.name());
     }
     let attached = attached_programs(lab)?;
     // The burst counter has two of these hooks.

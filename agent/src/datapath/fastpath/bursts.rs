@@ -1,4 +1,4 @@
-//! The nftables datapath's only programs, which count the segments of offloaded bursts.
+//! The programs that count the segments of offloaded bursts, for the addresses that nftables counts.
 
 use std::collections::BTreeSet;
 

@@ -13,6 +13,7 @@ use mooring_api::{
     egress::EgressRule,
     filter::{Filter, Method, PortRange, PortRule, Protocol, merge},
     limits,
+    nat::Datapath,
     restrictions::{Limits, Rate},
 };
 use mooring_ebpf::{self as layout, Address, Amounts, EgressKey, Extras, Port, Rule, Slot, Subject, Tag};
@@ -78,27 +79,41 @@ impl Entry {
 }
 
 /// What belongs to no backend.
-pub(in crate::datapath) fn shared(object: Object, plan: &Plan) -> Vec<Entry> {
-    if object == Object::Routed && plan.guests.is_empty() {
+pub(in crate::datapath) fn shared(object: Object, datapath: Datapath, plan: &Plan) -> Vec<Entry> {
+    let is_idle = match object {
+        Object::FastPath => false,
+        Object::Bursts => datapath == Datapath::Ebpf && plan.attracted.is_empty(),
+        Object::Routed => plan.guests.is_empty(),
+    };
+    if is_idle {
         return Vec::new();
     }
     let closed = if object == Object::Routed { &plan.ranges.closed[..] } else { &[] };
     let hairpin = plan.ranges.hairpin.iter().chain(closed).map(address_prefix);
     let hairpin = hairpin.map(|(bits, address)| Entry::Hairpin(address, bits));
-    let uplinks = plan.ethernet_uplinks.iter().filter(|_| object != Object::Bursts);
-    hairpin.chain(uplinks.copied().map(Entry::Uplink)).chain(of_ranges(Tag::CLOSED, closed)).collect()
+    if object == Object::Bursts {
+        return hairpin
+            .chain(plan.attracted.iter().map(|(&address, &holder)| segments(address, holder)))
+            .collect();
+    }
+    let uplinks = plan.ethernet_uplinks.iter().copied().map(Entry::Uplink);
+    hairpin.chain(uplinks).chain(of_ranges(Tag::CLOSED, closed)).collect()
 }
 
-pub(in crate::datapath) fn of_backend(object: Object, backend: &Backend) -> Vec<Entry> {
+/// It has only the tag's mark, as nftables does.
+fn segments(address: IpAddr, holder: Tag) -> Entry {
+    Entry::Segments(address.into(), Tag(holder.mark().into()))
+}
+
+pub(in crate::datapath) fn of_backend(object: Object, datapath: Datapath, backend: &Backend) -> Vec<Entry> {
     let bindings = backend.bindings.iter().filter(|it| it.is_routed() == (object == Object::Routed));
     match object {
         Object::FastPath | Object::Routed => {
             bindings.flat_map(|binding| of_binding(binding, backend)).collect()
         }
-        // nftables holds only a tag's mark.
-        Object::Bursts => {
-            bindings.map(|it| Entry::Segments(it.address.into(), Tag(it.tag.mark().into()))).collect()
-        }
+        // The fast path counts its own bursts.
+        Object::Bursts if datapath == Datapath::Ebpf => Vec::new(),
+        Object::Bursts => bindings.map(|it| segments(it.address, it.tag)).collect(),
     }
 }
 
@@ -372,7 +387,7 @@ mod tests {
         #[test]
         fn a_binding_reads_back_as_it_was_written(binding in fixtures::any_binding()) {
             let access = Access { interface: Some(7), pod: None, is_bridged: false, is_guarded: false };
-            let entries = of_backend(Object::FastPath, &Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
+            let entries = of_backend(Object::FastPath, Datapath::Ebpf, &Backend { access, bindings: vec![binding.clone()] }).into_iter().collect();
             prop_assert_eq!(bindings(&entries), [(binding.address, binding)].into());
         }
 
@@ -386,15 +401,15 @@ mod tests {
             let binding = Binding { address, backend: address, routed, egress: false, egress_for: BTreeMap::new(), ..binding };
             let access = Access { interface: Some(7), pod: Some(9), is_bridged: false, is_guarded: false };
             let backend = Backend { access, bindings: vec![binding.clone()] };
-            prop_assert_eq!(of_backend(Object::FastPath, &backend), []);
-            prop_assert_eq!(bindings(&of_backend(Object::Routed, &backend).into_iter().collect()), [(address, binding)].into());
+            prop_assert_eq!(of_backend(Object::FastPath, Datapath::Ebpf, &backend), []);
+            prop_assert_eq!(bindings(&of_backend(Object::Routed, Datapath::Ebpf, &backend).into_iter().collect()), [(address, binding)].into());
         }
 
         #[test]
         fn a_changed_list_of_egress_rules_overwrites_none_that_is_in_use(mut binding in fixtures::any_binding()) {
             let keys = |binding: &Binding| {
                 let access = Access { interface: Some(7), pod: None, is_bridged: false, is_guarded: false };
-                let entries = of_backend(Object::FastPath, &Backend { access, bindings: vec![binding.clone()] });
+                let entries = of_backend(Object::FastPath, Datapath::Ebpf, &Backend { access, bindings: vec![binding.clone()] });
                 entries.iter().filter(|it| matches!(it, Entry::Egress(..))).map(Entry::key).collect::<BTreeSet<_>>()
             };
             let before = keys(&binding);

@@ -16,6 +16,7 @@ use aya::{
         tc::TcAttachOptions,
     },
 };
+use mooring_api::nat::Datapath;
 use mooring_ebpf::Program;
 use nix::{errno::Errno, libc};
 use tracing::info;
@@ -34,9 +35,10 @@ pub(crate) struct Hook {
 
 impl Hook {
     /// A node with no address has no hook, and so costs nothing.
-    pub(crate) fn of_plan(object: Object, plan: &Plan, host: &Host) -> BTreeSet<Self> {
+    pub(crate) fn of_plan(object: Object, datapath: Datapath, plan: &Plan, host: &Host) -> BTreeSet<Self> {
         let interfaces = match object {
-            Object::FastPath | Object::Bursts => plan.backend_interfaces(),
+            Object::FastPath => plan.backend_interfaces(),
+            Object::Bursts => burst_interfaces(datapath, plan),
             Object::Routed => plan.guests.keys().copied().collect(),
         };
         let at = |program| move |&interface| Self { program, interface };
@@ -97,6 +99,18 @@ impl Hook {
     fn from_pin_name(name: &str) -> Option<Self> {
         let (program, interface) = name.split_once('-')?;
         Some(Self { program: program.parse().ok()?, interface: interface.parse().ok()? })
+    }
+}
+
+/// Where the burst counter sees bursts delivered. A fast path's packets would pay for each
+/// of its hooks, so a node on which one is at work gets none for a load-balanced address.
+fn burst_interfaces(datapath: Datapath, plan: &Plan) -> BTreeSet<Index> {
+    let backends = plan.backend_interfaces();
+    match (datapath, plan.guests.is_empty()) {
+        (Datapath::Nftables, true) => &backends | &plan.endpoint_interfaces,
+        (Datapath::Nftables, false) => backends,
+        (Datapath::Ebpf, true) if backends.is_empty() => plan.endpoint_interfaces.clone(),
+        (Datapath::Ebpf, _) => BTreeSet::new(),
     }
 }
 

@@ -20,11 +20,10 @@ use crate::plan::Binding;
 const BPFFS: &str = "/sys/fs/bpf";
 pub(super) const PINS: &str = "/sys/fs/bpf/mooring";
 
-/// A node has the first or the second at most.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Object {
     FastPath,
-    /// Beside the nftables datapath.
+    /// Beside either datapath. Beside the fast path it counts only load-balanced addresses.
     Bursts,
     /// Beside either datapath, from the node's first routed address on. Its maps are like the fast path's.
     Routed,
