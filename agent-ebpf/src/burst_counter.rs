@@ -11,7 +11,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use mooring_ebpf::{
-    Address, MAX_ADDRESSES, Segments, Traffic,
+    Address, ByScope, MAX_ADDRESSES, Segments, Traffic,
     headers::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ipv4, Ipv6, UDP_LEN, offset},
     protocol,
 };
@@ -31,7 +31,6 @@ static ARRIVALS: LruHashMap<Identity, Arrival> = LruHashMap::with_max_entries(16
 fn burst_arrives(context: TcContext) -> i32 {
     if let Some(Burst { identity, source, destination, .. }) = Burst::read(&context)
         && SEGMENTS.get_ptr(destination).is_some()
-        && is_outside(source)
     {
         // It fails only for want of memory.
         let _ = ARRIVALS.insert(identity, Arrival { client: source, public: destination, exit: 0 }, 0);
@@ -44,20 +43,20 @@ fn burst_delivered(context: TcContext) -> i32 {
     if let Some(burst) = Burst::read(&context)
         // SAFETY: the memory stays an `Arrival` while the program runs, and any bytes are a valid one.
         && let Some(Arrival { client, public, exit }) = ARRIVALS.get_ptr_mut(burst.identity).map(|it| unsafe { &mut *it })
-        // kube-proxy may have masqueraded the client as the node.
-        && (*client == burst.source || !is_outside(burst.source))
+        // kube-proxy's masquerade or hairpin SNAT may have replaced the client.
+        && (*client == burst.source || is_inside(&burst.source))
         && (*exit == 0 || *exit == burst.interface)
     {
         *exit = burst.interface;
-        count(public, burst.missed, |segments| &mut segments.inbound);
+        count(public, client, burst.missed, |segments| &mut segments.inbound);
     }
     TCX_NEXT
 }
 
 #[classifier]
 fn burst_leaves(context: TcContext) -> i32 {
-    if let Some(burst) = Burst::read(&context).filter(|burst| is_outside(burst.destination)) {
-        count(&burst.source, burst.missed, |segments| &mut segments.outbound);
+    if let Some(burst) = Burst::read(&context) {
+        count(&burst.source, &burst.destination, burst.missed, |segments| &mut segments.outbound);
     }
     TCX_NEXT
 }
@@ -134,15 +133,16 @@ impl Burst {
 }
 
 #[inline(always)]
-fn is_outside(peer: Address) -> bool {
-    INSIDE.get(Key::new(128, peer)).is_none()
+fn is_inside(peer: &Address) -> bool {
+    INSIDE.get(Key::new(128, *peer)).is_some()
 }
 
 #[inline(always)]
-fn count(public: &Address, missed: Traffic, direction: fn(&mut Segments) -> &mut Traffic) {
+fn count(public: &Address, peer: &Address, missed: Traffic, direction: fn(&mut Segments) -> &mut ByScope) {
     if let Some(segments) = SEGMENTS.get_ptr_mut(public) {
         // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
-        *direction(unsafe { &mut *segments }) += missed;
+        let ByScope { external, internal } = direction(unsafe { &mut *segments });
+        *if is_inside(peer) { internal } else { external } += missed;
     }
 }
 

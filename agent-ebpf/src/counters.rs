@@ -103,6 +103,14 @@ impl AddAssign for Traffic {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Segments {
     pub holder: Tag,
-    pub inbound: Traffic,
-    pub outbound: Traffic,
+    pub inbound: ByScope,
+    pub outbound: ByScope,
+}
+
+/// Traffic with peers outside the hairpin CIDRs, and with those in them.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ByScope {
+    pub external: Traffic,
+    pub internal: Traffic,
 }

@@ -44,9 +44,10 @@ fn every_field_is_where_the_layout_v2_has_it() {
 }
 
 #[test]
-fn the_burst_counter_has_its_first_layout() {
-    assert_eq!(BURSTS_LAYOUT, "bursts-v1");
-    assert_layout!(Segments, 40, holder: 0, inbound: 8, outbound: 24);
+fn the_burst_counter_has_its_second_layout() {
+    assert_eq!(BURSTS_LAYOUT, "bursts-v2");
+    assert_layout!(Segments, 72, holder: 0, inbound: 8, outbound: 40);
+    assert_layout!(ByScope, 32, external: 0, internal: 16);
 }
 
 #[test]

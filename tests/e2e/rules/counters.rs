@@ -5,7 +5,7 @@ use mooring_api::{
     inspect::{Paths, Traffic},
 };
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
-use tokio::time::timeout;
+use tokio::{net::UdpSocket, time::timeout};
 
 use crate::prelude::*;
 
@@ -19,9 +19,14 @@ pub(super) fn cases_for_programs() -> Vec<Case> {
     cases![a_dropped_burst_counts_as_its_segments]
 }
 
-/// These need offloads too. A translated address's peers in the cluster are left to nftables.
+/// These need offloads too. They do not hold for a translated address on eBPF, which has no hook where replies leave.
+pub(super) fn cases_between_nodes() -> Vec<Case> {
+    cases![bursts_of_a_pod_on_another_node_count_as_segments, bursts_between_vms_count_on_both_nodes]
+}
+
+/// These need offloads too. The burst counter sees only what crosses an uplink.
 pub(super) fn cases_only_routed() -> Vec<Case> {
-    cases![a_burst_inside_the_cluster_counts_as_its_segments]
+    cases![bursts_of_a_pod_on_the_same_node_count_as_segments]
 }
 
 pub(super) fn cases() -> Vec<Case> {
@@ -135,18 +140,65 @@ async fn a_dropped_burst_counts_as_its_segments(stage: &Stage<'_>) -> Result<()>
     .await
 }
 
-async fn a_burst_inside_the_cluster_counts_as_its_segments(stage: &Stage<'_>) -> Result<()> {
-    let ((vm, [address]), pod) = (stage.vm([whole().primary()]).await?, stage.pod().await?);
-    let (server, client) = (vm.host.udp((address, 5000).into())?, pod.host.udp((pod.ip, 5000).into())?);
-    [&server, &client].into_iter().try_for_each(|socket| setsockopt(socket, UdpGsoSegment, &1000))?;
-    client.send_to(&[0; 9500], (address, 5000)).await?;
-    let (_, caller) = timeout(lab::PATIENCE, server.recv_from(&mut [0; 1000])).await??;
-    server.send_to(&[0; 9500], caller).await?;
-    let headers = Packet::udp(caller, (address, 5000), &[]).bytes().len() as u64;
+async fn bursts_of_a_pod_on_the_same_node_count_as_segments(stage: &Stage<'_>) -> Result<()> {
+    counts_a_pods_bursts(stage, &stage.pod().await?).await
+}
+
+async fn bursts_of_a_pod_on_another_node_count_as_segments(stage: &Stage<'_>) -> Result<()> {
+    counts_a_pods_bursts(stage, &stage.on_other_node().pod().await?).await
+}
+
+async fn counts_a_pods_bursts(stage: &Stage<'_>, pod: &Workload) -> Result<()> {
+    let (vm, [address]) = stage.vm([whole().primary()]).await?;
+    let [call, answer] = exchange_bursts(pod, address, &vm).await?;
+    counts_only_as_internal(stage, address, [call, answer]).await
+}
+
+async fn bursts_between_vms_count_on_both_nodes(stage: &Stage<'_>) -> Result<()> {
+    let far_side = stage.on_other_node();
+    let (vm, [address]) = stage.vm([whole().primary()]).await?;
+    let (client, [own]) = far_side.vm([closed().primary()]).await?;
+    let [call, answer] = exchange_bursts(&client, address, &vm).await?;
+    counts_only_as_internal(stage, address, [call, answer]).await?;
+    counts_only_as_internal(&far_side, own, [answer, call]).await
+}
+
+/// Sends one burst each way, and returns the datagrams that arrived of the call and of the answer.
+async fn exchange_bursts(client: &End, address: IpAddr, vm: &End) -> Result<[Traffic; 2]> {
+    let caller = client.host.udp((client.ip, 5000).into())?;
+    let server = vm.host.udp((vm.ip, 5000).into())?;
+    let (call, seen) = send_burst(&caller, (address, 5000).into(), &server, 9500).await?;
+    let (answer, _) = send_burst(&server, seen, &caller, 4500).await?;
+    Ok([call, answer])
+}
+
+/// Returns what `receiver` got, and from whom.
+async fn send_burst(
+    sender: &UdpSocket,
+    to: SocketAddr,
+    receiver: &UdpSocket,
+    len: usize,
+) -> Result<(Traffic, SocketAddr)> {
+    setsockopt(sender, UdpGsoSegment, &1000)?;
+    let mut missing = sender.send_to(&vec![0; len], to).await?;
+    let (mut arrived, mut buffer) = (Traffic::default(), vec![0; len]);
+    loop {
+        let (len, source) = timeout(lab::PATIENCE, receiver.recv_from(&mut buffer)).await??;
+        let bytes = Packet::udp(source, to, &buffer[..len]).bytes().len() as u64;
+        arrived += Traffic { packets: 1, bytes };
+        missing -= len;
+        if missing == 0 {
+            return Ok((arrived, source));
+        }
+    }
+}
+
+async fn counts_only_as_internal(stage: &Stage<'_>, address: IpAddr, in_and_out: [Traffic; 2]) -> Result<()> {
     eventually("each segment is counted", async || {
         let counters = stage.mapping(address)?.counters;
-        let segments = Traffic { packets: 10, bytes: 9500 + 10 * headers };
-        ensure_eq!([counters.inbound.internal, counters.outbound.internal], [segments; 2]);
+        let both = [counters.inbound, counters.outbound];
+        ensure_eq!(both.map(|paths| paths.internal), in_and_out);
+        ensure_eq!(both.map(external), [Traffic::default(); 2]);
         Ok(())
     })
     .await

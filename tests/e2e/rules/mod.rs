@@ -94,7 +94,7 @@ pub(crate) fn routed_cases() -> Vec<Case> {
 
 /// Those for routed addresses that need offloads.
 pub(crate) fn routed_cases_with_offloads() -> Vec<Case> {
-    [counters::cases_for_programs(), counters::cases_only_routed()].concat()
+    [counters::cases_for_programs(), counters::cases_between_nodes(), counters::cases_only_routed()].concat()
 }
 
 fn everywhere() -> Vec<Case> {
@@ -136,6 +136,7 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         // In a lab of their own, where no VM puts the fast path to work.
         trials.extend(venue(Cni::Gateway).for_each_family(&balanced::cases()));
     } else {
+        on_gateway.extend(counters::cases_between_nodes());
         on_gateway.extend(balanced::cases());
         on_bridge.extend(balanced::cases());
     }

@@ -75,8 +75,10 @@ impl BurstMaps {
 
     pub(crate) fn add_counts(&self, address: Address, total: &mut inspect::Counters) {
         for cpu in self.segments.get(&address, 0).iter().flat_map(|values| values.iter()) {
-            total.inbound.stack += traffic(cpu.inbound);
-            total.outbound.stack += traffic(cpu.outbound);
+            for (paths, missed) in [(&mut total.inbound, cpu.inbound), (&mut total.outbound, cpu.outbound)] {
+                paths.stack += traffic(missed.external);
+                paths.internal += traffic(missed.internal);
+            }
         }
     }
 }
