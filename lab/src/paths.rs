@@ -39,6 +39,11 @@ pub fn ebpf_object() -> PathBuf {
     checkout().join("target/mooring-ebpf.o")
 }
 
+/// The burst counter's object, which the agent embeds too.
+pub fn bursts_object() -> PathBuf {
+    checkout().join("target/mooring-bursts.o")
+}
+
 /// An eBPF object that only tests use, which `cargo xtask test` builds.
 pub fn test_object(name: &str) -> PathBuf {
     binaries().join(format!("test-{name}.o"))

@@ -1,6 +1,6 @@
 //! Older verifiers allow a chain of calls less stack than this machine's may.
 
-use std::{collections::BTreeSet, fs};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use aya_obj::{Object, generated::bpf_insn};
 
@@ -38,7 +38,12 @@ fn deepest_chain(code: &[bpf_insn], starts: &BTreeSet<usize>, start: usize) -> u
 
 #[test]
 fn every_chain_of_calls_fits_the_stack_of_linux_6_6() {
-    let mut object = Object::parse(&fs::read(lab::paths::ebpf_object()).unwrap()).unwrap();
+    fits_the_stack(&lab::paths::ebpf_object());
+    fits_the_stack(&lab::paths::bursts_object());
+}
+
+fn fits_the_stack(file: &Path) {
+    let mut object = Object::parse(&fs::read(file).unwrap()).unwrap();
     object.relocate_calls(&object.functions.keys().map(|&(section, _)| section).collect()).unwrap();
     assert!(!object.programs.is_empty());
     for (name, program) in &object.programs {

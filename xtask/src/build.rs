@@ -31,7 +31,7 @@ pub(crate) fn everything() -> Result<()> {
 pub(crate) fn binaries(sh: &Shell) -> Result<()> {
     // The agent embeds these.
     ebpf_cargo(sh, "build").arg("--bins").run()?;
-    install("mooring-bursts", &paths::ebpf_object().with_file_name("mooring-bursts.o"))?;
+    install("mooring-bursts", &paths::bursts_object())?;
     install("mooring-ebpf", &paths::ebpf_object())?;
     Ok(host_cargo(sh, "build").args(BINARIES.map(|name| format!("--bin={name}"))).run()?)
 }

@@ -78,7 +78,9 @@ fn network_root(kernel: &Kernel, init: &str) -> Result<Root> {
 fn run_packet_tests(sh: &Shell, kernel: &Kernel, initramfs: &Path) -> Result<()> {
     let root = network_root(kernel, include_str!("packets.sh"))?;
     root.add_program(packet_tests(sh)?, "/opt/mooring/packets")?;
-    root.add(paths::ebpf_object(), paths::ebpf_object())?;
+    for object in [paths::ebpf_object(), paths::bursts_object()] {
+        root.add(&object, &object)?;
+    }
     root.pack(initramfs)?;
     let mut qemu = kernel.boot(initramfs, MEGABYTES, "panic=-1");
     let console = qemu.arg("-no-reboot").stderr(Stdio::inherit()).output()?.stdout;
