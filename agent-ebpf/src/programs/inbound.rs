@@ -27,19 +27,35 @@ pub(crate) fn from_uplink(skb: &Skb) -> Option<Verdict> {
     })?
 }
 
+#[derive(PartialEq)]
+pub(crate) enum Path {
+    Fast,
+    Stack,
+}
+
+/// Reads the rest of a packet from an uplink, and chooses its way to a translated or a routed address's workload.
+#[inline(always)]
+pub(crate) fn choose_path(
+    skb: &Skb,
+    scratch: &mut Scratch,
+    recent: &mut RecentBinding,
+) -> Result<Path, Reason> {
+    let Scratch { packet, inner, .. } = scratch;
+    packet.read_rest(skb, inner)?;
+    flows::ration_fragments(packet, recent.binding.slot)?;
+    if packet.kind == Kind::LinkControl || maps::is_hairpin(packet.sender(inner)) {
+        return Ok(Path::Stack);
+    }
+    Ok(if fast_path::leads_to_backend(skb, scratch.reload(), recent) { Path::Fast } else { Path::Stack })
+}
+
 #[inline(always)]
 fn dnat_on_fast_path(
     skb: &Skb,
     scratch: &mut Scratch,
     recent: &mut RecentBinding,
 ) -> Result<Outcome, Reason> {
-    let Scratch { packet, inner, .. } = scratch;
-    packet.read_rest(skb, inner)?;
-    flows::ration_fragments(packet, recent.binding.slot)?;
-    if packet.kind == Kind::LinkControl || maps::is_hairpin(packet.sender(inner)) {
-        return Ok(Outcome::Passed);
-    }
-    if !fast_path::leads_to_backend(skb, scratch.reload(), recent) {
+    if choose_path(skb, scratch, recent)? == Path::Stack {
         return Ok(Outcome::Passed);
     }
     let RecentBinding { binding, hop } = recent;
@@ -68,13 +84,14 @@ pub(crate) fn from_stack(skb: &Skb) -> Option<Verdict> {
             return Some(finish(skb, &scratch.packet, binding, outcome));
         }
         let backend = maps::backend(&scratch.packet.destination)?;
+        let read = scratch.packet.read_rest(skb, &mut scratch.inner);
         if !maps::is_gone(backend.pod) {
             // Such a packet is not ours to drop, whatever is wrong with it.
-            let _ = track_foreign(skb, scratch, backend.workload, backend.slot);
+            let _ = read.and_then(|()| track_foreign(skb, scratch, backend.workload, backend.slot));
             return None;
         }
         // Conntrack does not say which address the client used.
-        (mark == mark::DNAT).then(|| drop_for(skb, backend, Reason::PodGone))
+        (mark == mark::DNAT).then(|| drop_for(skb, &scratch.reload().packet, backend, Reason::PodGone))
     })?
 }
 
@@ -113,7 +130,6 @@ fn filter_and_track(skb: &Skb, scratch: &mut Scratch, binding: &Binding) -> Resu
 #[inline(always)]
 fn track_foreign(skb: &Skb, scratch: &mut Scratch, workload: Tag, slot: Slot) -> Result<(), Reason> {
     let Scratch { packet, inner, .. } = scratch;
-    packet.read_rest(skb, inner)?;
     if maps::is_hairpin(packet.sender(inner))
         || matches!(packet.kind, Kind::LaterFragment | Kind::LinkControl)
     {

@@ -1,13 +1,32 @@
 //! What `mooring-agent map` shows.
 
-use mooring_api::inspect::{Paths, Traffic};
+use mooring_api::{
+    filter::{PortRange, Protocol},
+    inspect::{Paths, Traffic},
+};
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+use tokio::{net::UdpSocket, time::timeout};
 
 use crate::prelude::*;
 
 /// Open vSwitch's userspace datapath takes no offloaded burst.
 pub(super) fn cases_with_offloads() -> Vec<Case> {
     cases![bursts_count_as_the_segments_on_the_wire, a_burst_counts_only_for_the_address_that_lets_it_in]
+}
+
+/// These need offloads too, and hold only where the eBPF programs filter: nftables drops a burst as one packet.
+pub(super) fn cases_for_programs() -> Vec<Case> {
+    cases![a_dropped_burst_counts_as_its_segments]
+}
+
+/// These need offloads too. They do not hold for a translated address on eBPF, which has no hook where replies leave.
+pub(super) fn cases_between_nodes() -> Vec<Case> {
+    cases![bursts_of_a_pod_on_another_node_count_as_segments, bursts_between_vms_count_on_both_nodes]
+}
+
+/// These need offloads too. The burst counter sees only what crosses an uplink.
+pub(super) fn cases_only_routed() -> Vec<Case> {
+    cases![bursts_of_a_pod_on_the_same_node_count_as_segments]
 }
 
 pub(super) fn cases() -> Vec<Case> {
@@ -102,6 +121,87 @@ async fn a_burst_counts_only_for_the_address_that_lets_it_in(stage: &Stage<'_>) 
     .await?;
     ensure_eq!(external(stage.mapping(shut)?.counters.inbound), Traffic::default());
     Ok(())
+}
+
+async fn a_dropped_burst_counts_as_its_segments(stage: &Stage<'_>) -> Result<()> {
+    let ((mut vm, [address]), outsider) = (stage.vm([closed().primary()]).await?, stage.outsider()?);
+    vm.entries[0].blocked_outbound_ports = vec![PortRange::new(Protocol::Udp, 5001, 5001)];
+    stage.program(&vm).await?;
+    for (from, to) in [(&*outsider, address), (&*vm, outsider.ip)] {
+        let socket = from.host.udp((from.ip, 5000).into())?;
+        setsockopt(&socket, UdpGsoSegment, &1000)?;
+        socket.send_to(&[0; 9500], (to, 5001)).await?;
+    }
+    eventually("each segment is counted as dropped", async || {
+        let drops = stage.mapping(address)?.counters.drops;
+        ensure_eq!(["PortClosed", "PortBlocked"].map(|reason| drops.get(reason)), [Some(&10); 2]);
+        Ok(())
+    })
+    .await
+}
+
+async fn bursts_of_a_pod_on_the_same_node_count_as_segments(stage: &Stage<'_>) -> Result<()> {
+    counts_a_pods_bursts(stage, &stage.pod().await?).await
+}
+
+async fn bursts_of_a_pod_on_another_node_count_as_segments(stage: &Stage<'_>) -> Result<()> {
+    counts_a_pods_bursts(stage, &stage.on_other_node().pod().await?).await
+}
+
+async fn counts_a_pods_bursts(stage: &Stage<'_>, pod: &Workload) -> Result<()> {
+    let (vm, [address]) = stage.vm([whole().primary()]).await?;
+    let [call, answer] = exchange_bursts(pod, address, &vm).await?;
+    counts_only_as_internal(stage, address, [call, answer]).await
+}
+
+async fn bursts_between_vms_count_on_both_nodes(stage: &Stage<'_>) -> Result<()> {
+    let far_side = stage.on_other_node();
+    let (vm, [address]) = stage.vm([whole().primary()]).await?;
+    let (client, [own]) = far_side.vm([closed().primary()]).await?;
+    let [call, answer] = exchange_bursts(&client, address, &vm).await?;
+    counts_only_as_internal(stage, address, [call, answer]).await?;
+    counts_only_as_internal(&far_side, own, [answer, call]).await
+}
+
+/// Sends one burst each way, and returns the datagrams that arrived of the call and of the answer.
+async fn exchange_bursts(client: &End, address: IpAddr, vm: &End) -> Result<[Traffic; 2]> {
+    let caller = client.host.udp((client.ip, 5000).into())?;
+    let server = vm.host.udp((vm.ip, 5000).into())?;
+    let (call, seen) = send_burst(&caller, (address, 5000).into(), &server, 9500).await?;
+    let (answer, _) = send_burst(&server, seen, &caller, 4500).await?;
+    Ok([call, answer])
+}
+
+/// Returns what `receiver` got, and from whom.
+async fn send_burst(
+    sender: &UdpSocket,
+    to: SocketAddr,
+    receiver: &UdpSocket,
+    len: usize,
+) -> Result<(Traffic, SocketAddr)> {
+    setsockopt(sender, UdpGsoSegment, &1000)?;
+    let mut missing = sender.send_to(&vec![0; len], to).await?;
+    let (mut arrived, mut buffer) = (Traffic::default(), vec![0; len]);
+    loop {
+        let (len, source) = timeout(lab::PATIENCE, receiver.recv_from(&mut buffer)).await??;
+        let bytes = Packet::udp(source, to, &buffer[..len]).bytes().len() as u64;
+        arrived += Traffic { packets: 1, bytes };
+        missing -= len;
+        if missing == 0 {
+            return Ok((arrived, source));
+        }
+    }
+}
+
+async fn counts_only_as_internal(stage: &Stage<'_>, address: IpAddr, in_and_out: [Traffic; 2]) -> Result<()> {
+    eventually("each segment is counted", async || {
+        let counters = stage.mapping(address)?.counters;
+        let both = [counters.inbound, counters.outbound];
+        ensure_eq!(both.map(|paths| paths.internal), in_and_out);
+        ensure_eq!(both.map(external), [Traffic::default(); 2]);
+        Ok(())
+    })
+    .await
 }
 
 /// On eBPF that is the fast path, and no packet crosses the stack. nftables has only the stack.
