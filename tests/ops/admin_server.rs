@@ -170,7 +170,8 @@ impl Scene<'_> {
     }
 
     async fn slow_clients_keep_nobody_out_and_are_dropped(&self) -> Result<()> {
-        let mut stalled = Vec::new();
+        let descriptors = || anyhow::Ok(fs::read_dir(format!("/proc/{}/fd", self.agent()?))?.count());
+        let (before, mut stalled) = (descriptors()?, Vec::new());
         for _ in 0..200 {
             let mut stream = self.vm.tcp((self.vm.addresses.v4, 0).into())?.connect(self.endpoint).await?;
             // The start of a TLS record. The agent may have closed the connection already.
@@ -179,8 +180,8 @@ impl Scene<'_> {
         }
         let admin = self.lab.host("admin")?;
         assert_eq!(call(&admin, self.endpoint, "/map", &["-H", &bearer(&self.inspector)]).await?.0, 200);
-        let held = fs::read_dir(format!("/proc/{}/fd", self.agent()?))?.count();
-        assert!(held < 150, "the agent holds {held} descriptors");
+        let held = descriptors()?;
+        assert!(held < before + 100, "the agent holds {held} descriptors, after {before}");
         let second = self.lab.admin.give_address(&self.vm, "second", whole(Family::IPv4)).await?;
         self.lab.reaches((second, OPEN), self.vm.name()).await?;
 
