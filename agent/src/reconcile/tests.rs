@@ -74,11 +74,11 @@ async fn beside_the_fast_path_the_burst_counter_costs_a_mapped_address_nothing()
 }
 
 #[tokio::test]
-async fn the_burst_counter_leaves_its_hooks_while_the_fast_path_is_at_work() {
+async fn beside_the_fast_path_the_burst_counter_has_hooks_only_for_a_load_balanced_address() {
     let (mut agent, mut balanced) = (agent(Datapath::Ebpf), vm(1));
     agent.dataplane.kernel.has_burst_counter = true;
     balanced.spec.backends.clear();
-    for (maps, is_hooked) in [(vec![balanced.clone()], true), (vec![balanced, vm(2)], false)] {
+    for (maps, is_hooked) in [(vec![balanced, vm(2)], true), (vec![vm(2)], false)] {
         agent.steps(&maps).await;
         assert_eq!(agent.dataplane.kernel.has_hooks(Object::Bursts), is_hooked);
     }

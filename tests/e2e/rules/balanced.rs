@@ -15,7 +15,7 @@ use crate::prelude::*;
 
 const DATAGRAMS: u16 = 5000;
 
-/// They need offloads, a pod network that routes its pods by their range, and a node with no fast path at work.
+/// They need offloads, and a pod network that routes its pods by their range.
 pub(super) fn cases() -> Vec<Case> {
     cases![
         bursts_for_a_pod_of_the_node_count_as_segments,
@@ -37,6 +37,8 @@ async fn counts_what_arrives(stage: &Stage<'_>, pod: &Workload, traffic_policy: 
     let manifest = pod.service().with("spec.ports", ports).with("spec.externalTrafficPolicy", traffic_policy);
     let address = apply_service(stage, pod, manifest).await?.load_balanced;
     attract(stage, pod, address).await?;
+    // The fast path then shares the hooks.
+    let _neighbour = stage.vm([whole().primary()]).await?;
 
     let outsider = stage.outsider()?;
     let to_service = format!("meta l4proto {{ tcp, udp }} th dport {{ {OPEN}, {DATAGRAMS} }}");

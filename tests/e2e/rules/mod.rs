@@ -129,22 +129,18 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     let few = pick(&all, REPRESENTATIVE);
     let venue = |cni| Venue::new(Seating::SharedNodes, datapath, cni, |lab| lab.nodes(2).with_kube_proxy());
     let on = |cni, cases: &[Case]| venue(cni).for_each_family(&[cases, &pod_networks::cases(cni)].concat());
-    let (mut on_gateway, mut on_bridge) = ([&all[..], &counters::cases_with_offloads()].concat(), Vec::new());
+    let mut on_gateway = [&all[..], &counters::cases_with_offloads(), &balanced::cases()].concat();
     let mut trials = Vec::new();
     if datapath == Datapath::Ebpf {
         on_gateway.extend(counters::cases_for_programs());
-        // In a lab of their own, where no VM puts the fast path to work.
-        trials.extend(venue(Cni::Gateway).for_each_family(&balanced::cases()));
     } else {
         on_gateway.extend(counters::cases_between_nodes());
-        on_gateway.extend(balanced::cases());
-        on_bridge.extend(balanced::cases());
     }
     trials.extend(on(Cni::Gateway, &on_gateway));
     trials.extend(on(Cni::Ovn, if wants_all_of_ovn() { &all } else { &few }));
     let plain = if wants_all_variants() { &everywhere } else { &few };
     trials.extend(on(Cni::Veth, plain));
-    trials.extend(on(Cni::Bridge, &[&plain[..], &on_bridge].concat()));
+    trials.extend(on(Cni::Bridge, &[&plain[..], &balanced::cases()].concat()));
     // Beside these two the agent chooses nftables, since eBPF would skip their network policy.
     if datapath == Datapath::Nftables {
         trials.extend(on(Cni::Cilium, &few));

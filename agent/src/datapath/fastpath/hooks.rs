@@ -102,15 +102,12 @@ impl Hook {
     }
 }
 
-/// Where the burst counter sees bursts delivered. A fast path's packets would pay for each
-/// of its hooks, so a node on which one is at work gets none for a load-balanced address.
+/// Where the burst counter sees bursts delivered. The fast path counts its own, so beside it a node gets these
+/// hooks, for which every packet pays, only while it has a load-balanced address.
 fn burst_interfaces(datapath: Datapath, plan: &Plan) -> BTreeSet<Index> {
-    let backends = plan.backend_interfaces();
-    match (datapath, plan.guests.is_empty()) {
-        (Datapath::Nftables, true) => &backends | &plan.endpoint_interfaces,
-        (Datapath::Nftables, false) => backends,
-        (Datapath::Ebpf, true) if backends.is_empty() => plan.endpoint_interfaces.clone(),
-        (Datapath::Ebpf, _) => BTreeSet::new(),
+    match datapath {
+        Datapath::Nftables => &plan.backend_interfaces() | &plan.endpoint_interfaces,
+        Datapath::Ebpf => plan.endpoint_interfaces.clone(),
     }
 }
 
