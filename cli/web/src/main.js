@@ -13,6 +13,8 @@ import { overview } from "./views/overview.js";
 /** @import { Route, Session, View } from "./types.js" */
 
 const REFRESH_MS = 2000;
+/** For a view that waits for the plugin's first lists. */
+const WAITING_MS = 200;
 /** A view that is slow to read rests this many times as long. */
 const REST_FACTOR = 3;
 const TYPING_MS = 100;
@@ -108,7 +110,8 @@ async function show(afterFirst) {
       await refresh(signal).catch((error) => signal.aborted || showFailure(error));
     }
     if (isFirst && !signal.aborted) afterFirst?.();
-    await sleep(Math.max(REFRESH_MS, REST_FACTOR * (performance.now() - start)));
+    const least = main.querySelector("[data-waiting]") ? WAITING_MS : REFRESH_MS;
+    await sleep(Math.max(least, REST_FACTOR * (performance.now() - start)));
   }
 }
 

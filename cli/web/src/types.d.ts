@@ -101,7 +101,7 @@ export interface Allowance {
 
 export interface Overview {
   readAt: string;
-  /** Whether the plugin has read only a few addresses so far. */
+  /** Whether the plugin has yet to read the classes' use and the nodes. */
   isPreview: boolean;
   counts: Counts;
   classes: Usage[];

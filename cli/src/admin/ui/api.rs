@@ -14,7 +14,7 @@ use super::{
     query::{Page, Query},
     refusal::Refusal,
     search::Search,
-    snapshot::{Row, Scope, Snapshot, Snapshots, State},
+    snapshot::{Extent, Row, Scope, Snapshot, Snapshots, State},
 };
 use crate::{
     admin::{agents::Agents, drift},
@@ -48,10 +48,10 @@ impl<'a> Api<'a> {
             "/api/addresses" => {
                 let snapshot = snapshots.get().await?;
                 match query.text("q").parse() {
-                    Ok(address) if snapshot.is_preview => {
+                    Ok(address) if snapshot.extent == Extent::FewRows => {
                         let found =
                             preview::of_records(cluster, &preview::record(cluster, address).await?).await?;
-                        addresses(&Snapshot::preview(&found), query)
+                        addresses(&Snapshot::partial(&found, Extent::FewRows), query)
                     }
                     _ => addresses(&snapshot, query),
                 }
@@ -59,7 +59,7 @@ impl<'a> Api<'a> {
             "/api/address" => {
                 let snapshot = snapshots.get().await?;
                 let view = address::view(&kernels, *scope, &snapshot, query).await?;
-                if snapshot.is_preview && view["row"].is_null() {
+                if snapshot.extent != Extent::Whole && view["row"].is_null() {
                     // Only the lists can show that nobody has it.
                     return address::view(&kernels, *scope, &*snapshots.get_whole().await?, query).await;
                 }
@@ -84,7 +84,7 @@ fn overview(snapshot: &Snapshot) -> Value {
     });
     json!({
         "readAt": read_at,
-        "isPreview": snapshot.is_preview,
+        "isPreview": snapshot.extent != Extent::Whole,
         "counts": rows.iter().counts_by(|row| row.state),
         "classes": classes,
         "allowances": allowances,
@@ -139,7 +139,7 @@ fn addresses(snapshot: &Snapshot, query: &Query) -> Result<Value, Refusal> {
     let classes = snapshot.rows.iter().filter_map(|row| row.listed.class.as_ref()).unique().sorted();
     Ok(json!({
         "readAt": snapshot.read_at,
-        "isPreview": snapshot.is_preview,
+        "isPreview": snapshot.extent == Extent::FewRows,
         "all": snapshot.rows.len(),
         "counts": counts,
         "classes": classes.collect_vec(),

@@ -5,6 +5,7 @@ mod api;
 mod assets;
 mod guard;
 mod history;
+mod lists;
 mod maps;
 mod meter;
 mod nodes;

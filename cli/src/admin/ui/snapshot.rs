@@ -21,7 +21,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{preview, refusal::Refusal};
+use super::{lists, preview, refusal::Refusal};
 use crate::{
     admin::{
         classes::{self, Class, Usage},
@@ -105,11 +105,20 @@ impl Row {
     }
 }
 
+/// How much of a large cluster's first reading has come.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Extent {
+    FewRows,
+    /// No classes, nodes or prefixes yet.
+    AllRows,
+    #[default]
+    Whole,
+}
+
 #[derive(Default)]
 pub(super) struct Snapshot {
     pub(super) read_at: Timestamp,
-    /// Whether it has only a few rows, and nothing else.
-    pub(super) is_preview: bool,
+    pub(super) extent: Extent,
     /// By address, after those that have none yet, and then by hostname.
     pub(super) rows: Vec<Row>,
     pub(super) classes: Vec<Usage>,
@@ -121,21 +130,19 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    async fn read(cluster: &Cluster, scope: Scope) -> Result<Self> {
+    /// The table's lists come first, and go to `on_rows`, so that it need not wait for the overview's.
+    async fn read(cluster: &Cluster, scope: Scope, on_rows: impl FnOnce(&Inventory)) -> Result<Self> {
         let read_at = Timestamp::now();
         if scope == Scope::Namespace {
             let inventory = Inventory::read(cluster, Some(cluster.namespace())).await?;
             let allowances = if_installed(tenant::allowance_usage(cluster).await)?;
             return Ok(Self { allowances, ..Self::of(&inventory, read_at) });
         }
-        let (inventory, classes, records, nodes) = tokio::join!(
-            Inventory::read(cluster, None),
-            Class::read_all(cluster),
-            cluster.list(),
-            cluster.list()
-        );
-        let inventory = inventory?;
-        let records = if_installed(records)?;
+        let inventory = lists::inventory(cluster).await?;
+        on_rows(&inventory);
+        let (classes, records, nodes) =
+            tokio::join!(Class::read_all(cluster), lists::records(cluster), cluster.list());
+        let records = records?;
         let usage = |class| classes::usage(class, &records, &inventory.claims);
         let all_classes = if_installed(classes)?;
         let classes = all_classes.iter().flat_map(usage).collect();
@@ -144,8 +151,8 @@ impl Snapshot {
         Ok(Self { classes, prefixes, nodes: if_installed(nodes)?, ..Self::of(&inventory, read_at) })
     }
 
-    pub(super) fn preview(inventory: &Inventory) -> Self {
-        Self { is_preview: true, ..Self::of(inventory, Timestamp::now()) }
+    pub(super) fn partial(inventory: &Inventory, extent: Extent) -> Self {
+        Self { extent, ..Self::of(inventory, Timestamp::now()) }
     }
 
     fn of(inventory: &Inventory, read_at: Timestamp) -> Self {
@@ -183,13 +190,13 @@ impl Reading {
         Self { outcome, took: start.elapsed(), ended: Instant::now() }
     }
 
-    fn is_preview(&self) -> bool {
-        self.outcome.as_ref().is_ok_and(|snapshot| snapshot.is_preview)
+    fn is_partial(&self) -> bool {
+        self.outcome.as_ref().is_ok_and(|snapshot| snapshot.extent != Extent::Whole)
     }
 
     fn is_due(&self) -> bool {
         let rest = if self.outcome.is_ok() { self.took * REST_FACTOR } else { Duration::ZERO };
-        !self.is_preview() && self.ended.elapsed() > rest.max(SHORTEST_REST)
+        !self.is_partial() && self.ended.elapsed() > rest.max(SHORTEST_REST)
     }
 }
 
@@ -205,15 +212,26 @@ impl Snapshots {
         let wanted = Arc::new(Notify::new());
         let snapshots = Self { latest, wanted: wanted.clone() };
         let read_for_ever = async move {
+            let offer = |inventory: &Inventory, extent| {
+                sender.send_replace(Some(Reading::new(
+                    Ok(Snapshot::partial(inventory, extent)),
+                    Instant::now(),
+                )));
+            };
             // Whatever makes it fail is reported by the lists.
             if scope == Scope::Cluster
                 && let Ok(Some(few)) = preview::first_few(&cluster).await
             {
-                sender.send_replace(Some(Reading::new(Ok(Snapshot::preview(&few)), Instant::now())));
+                offer(&few, Extent::FewRows);
             }
             loop {
                 let start = Instant::now();
-                let outcome = Snapshot::read(&cluster, scope).await;
+                let outcome = Snapshot::read(&cluster, scope, |inventory| {
+                    if sender.borrow().as_ref().is_some_and(Reading::is_partial) {
+                        offer(inventory, Extent::AllRows);
+                    }
+                })
+                .await;
                 let woken = wanted.notified();
                 sender.send_replace(Some(Reading::new(outcome, start)));
                 woken.await;
@@ -225,13 +243,13 @@ impl Snapshots {
         snapshots
     }
 
-    /// May be a preview.
+    /// May be partial.
     pub(super) async fn get(&self) -> Result<Arc<Snapshot>, Refusal> {
         self.wait_for(|_| true).await
     }
 
     pub(super) async fn get_whole(&self) -> Result<Arc<Snapshot>, Refusal> {
-        self.wait_for(|reading| !reading.is_preview()).await
+        self.wait_for(|reading| !reading.is_partial()).await
     }
 
     async fn wait_for(&self, will_do: fn(&Reading) -> bool) -> Result<Arc<Snapshot>, Refusal> {

@@ -45,7 +45,7 @@ export async function addresses(context) {
     data.isPreview &&
       h(
         "p.notice",
-        {},
+        { "data-waiting": "" },
         "The cluster is still being read, so these are only a few rows. A search for a whole address works already.",
       ),
     searchBar(
