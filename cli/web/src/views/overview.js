@@ -22,7 +22,11 @@ export async function overview(context) {
     ];
     return [
       heading("Overview"),
-      h("div.loading", { role: "status", "data-waiting": "" }, h("p", {}, "Counting the cluster's addresses. ", meanwhile)),
+      h(
+        "div.loading",
+        { role: "status", "data-waiting": "" },
+        h("p", {}, "Counting the cluster's addresses. ", meanwhile),
+      ),
     ];
   }
   const { tenant } = context.session;
