@@ -144,7 +144,7 @@ pub(crate) fn gateway_of(service: &Service) -> Option<&OwnerReference> {
 }
 
 /// Whether the controller has given the Service a claim's addresses.
-pub(crate) fn is_associated(service: &Service) -> bool {
+fn is_associated(service: &Service) -> bool {
     condition::is_true(progress::service_conditions(service), ASSOCIATED)
 }
 

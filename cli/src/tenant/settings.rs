@@ -99,7 +99,7 @@ pub(super) fn warn_of_widening(steps: &[Step]) {
     }
 }
 
-pub(super) fn widenings(old: &Filter, new: &Filter) -> Vec<String> {
+fn widenings(old: &Filter, new: &Filter) -> Vec<String> {
     let has_more_clients = |call| {
         let before = IpNet::aggregate(&old.clients(call).to_vec());
         let is_new = |range: &IpNet| !before.iter().any(|it| it.contains(range));
