@@ -200,7 +200,7 @@ mod tests {
         map.spec.addresses[0].filter.source_ranges.clear();
         assert_eq!(verdicts(&service, &[map.clone()]), []);
         let mut restricted = map.clone();
-        restricted.spec.addresses[0].blocked_outbound_ports.push("25".parse().unwrap());
+        restricted.spec.addresses[0].blocked_outbound_ports.push("tcp/25".parse().unwrap());
         restricted.spec.addresses[0].egress_for.push("tcp/25".parse().unwrap());
         let warnings = ["EgressFor", "Restrictions"].map(|reason| (State::Warning, reason.into()));
         assert_eq!(verdicts(&service, &[restricted]), warnings);
