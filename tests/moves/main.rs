@@ -139,6 +139,7 @@ fn moves(venue: &Arc<Venue>) -> Vec<Trial> {
 fn outages(venue: &Arc<Venue>) -> Vec<Trial> {
     vec![
         venue.alone(migrations::connections_outlast_an_agent_or_the_controller_that_is_down),
+        venue.alone(migrations::calling_vms_outlast_an_early_move_to_an_unprogrammed_target),
         venue.alone(outages::a_pod_that_reuses_a_backends_ip_gets_none_of_its_traffic),
         venue.alone(outages::a_pod_that_gets_a_backends_ip_after_a_reboot_gets_none_of_its_traffic),
         venue.alone(outages::traffic_outlives_everything_and_nothing_is_reprogrammed_afterwards),

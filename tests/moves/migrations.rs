@@ -263,6 +263,25 @@ pub(crate) async fn clients_on_both_nodes_keep_their_connections(lab: &Lab) -> R
     Ok(())
 }
 
+/// The guest's answers then reach each caller's primary with the pod's IP as their source.
+pub(crate) async fn calling_vms_outlast_an_early_move_to_an_unprogrammed_target(lab: &Lab) -> Result<()> {
+    let mut busy = Busy::start_with(lab, "answering", "public", true).await?;
+    for node in SHARED {
+        let vm = lab.vm(&format!("callers-on-{node}/vm"), node).await?;
+        attach_both(lab, &vm).await?;
+        busy.connect_from(|family| vm.end(family)).await?;
+    }
+    lab.stop(&Part::Controller)?;
+    let mut migration = lab.begin_migration(busy.vm.name(), SHARED[1], PodIp::Kept).await?;
+    migration.move_egress()?;
+    sleep(Duration::from_secs(1)).await;
+    lab.start(&Part::Controller).await?;
+    migration.target_programmed(PATIENCE).await?;
+    migration.cut_over().await?;
+    busy.vm = migration.finish().await?;
+    busy.settles().await
+}
+
 pub(crate) async fn a_migration_revives_no_flow_that_the_filter_has_ended(lab: &Lab) -> Result<()> {
     let vm = lab.vm("narrowed/vm", SHARED[0]).await?;
     let _servers = serve(&vm)?;
