@@ -81,6 +81,8 @@ pub mod annotation {
     pub const EGRESS_FOR: &str = "local.sdn.cozystack.io/egress-for";
     /// On a delegated Service: `Never` or `OnNotReady`.
     pub const FAILOVER: &str = "local.sdn.cozystack.io/failover";
+    /// On an attachment's Service: `"true"` says that its application has a guard, without which it may not stay.
+    pub const GUARDED: &str = "local.sdn.cozystack.io/guarded";
     /// On a claim that was minted and then detached: the name of its attachment, by which the plugin still knows it.
     pub const NAME: &str = "local.sdn.cozystack.io/name";
     /// On a Namespace: the domains under which its attachments may use hostnames, separated by commas.

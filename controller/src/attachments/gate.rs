@@ -126,7 +126,7 @@ pub(super) fn check<'a>(cx: &Context<'a>, attachment: &Row<Attachment>) -> Resul
     })
 }
 
-fn guards<'a>(cx: &Context<'a>, attachment: &'a Attachment) -> impl Iterator<Item = &'a Guard> {
+pub(super) fn guards<'a>(cx: &Context<'a>, attachment: &'a Attachment) -> impl Iterator<Item = &'a Guard> {
     cx.settings.guards.iter().filter(|guard| guard.kind == attachment.spec.application_ref.kind)
 }
 

@@ -10,7 +10,8 @@ mod owned;
 mod slices;
 mod status;
 
-pub(crate) use gateway::sweep;
+pub(crate) use gateway::sweep as sweep_route;
+pub(crate) use load_balancer::sweep::sweep as sweep_service;
 use member::Member;
 use mooring_api::{Reason, attachment::GatewayProtocol};
 

@@ -5,6 +5,7 @@ use kube::Resource;
 use mooring_api::{Reason, keys::label};
 use serde_json::{Map, Value, json};
 
+use super::gate;
 use crate::{
     decision::{Context, Plan, Problem},
     index::{Attachment, Link, Record, Row, Table, digest},
@@ -73,6 +74,24 @@ impl<'a, T: Record> Owned<'a, T> {
         );
         Some(Problem::new(Reason::WithdrawalPending, message))
     }
+}
+
+/// The attachment by which a sweep is to judge what it made. What an attachment has abandoned is removed.
+pub(super) fn keeper<'a, T: Record>(
+    cx: &Context<'a>,
+    made: &Row<T>,
+    plan: &mut Plan,
+) -> Option<&'a Row<Attachment>> {
+    if made.meta.deleting {
+        return None;
+    }
+    let attachment = cx.index.attachment_of(made);
+    if !made.meta.is_rendered() || attachment.is_some_and(|it| it.meta.deleting) {
+        plan.delete(made);
+        return None;
+    }
+    // If the attachment has gone, the garbage collector follows.
+    attachment.filter(|it| !gate::is_in_doubt(cx, it))
 }
 
 /// Before the attachment gives up on what its status names, the API server must agree that it is lost.

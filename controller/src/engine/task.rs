@@ -54,7 +54,7 @@ impl Task {
             Kind::Attachment | Kind::HttpRoute | Kind::TlsRoute | Kind::TcpRoute => &[Attachments],
             Kind::Class => &[Ledger, Provisioners],
             Kind::Address | Kind::Claim => &[Ledger, Provisioners, Association],
-            Kind::Service => &[Association, Placement],
+            Kind::Service => &[Attachments, Association, Placement],
             Kind::Gateway => &[Association],
             Kind::Namespace => &[Ledger],
             Kind::NatMap => {
@@ -135,9 +135,12 @@ fn reconcile_object(cx: &Context, stage: Stage, kind: Kind, key: &Key, plan: &mu
     }
     match (stage, kind) {
         (Attachments, Kind::Attachment) => attachments::reconcile(cx, attachments.get(key)?, plan),
-        (Attachments, Kind::HttpRoute) => attachments::sweep(cx, http_routes, http_routes.get(key)?, plan),
-        (Attachments, Kind::TlsRoute) => attachments::sweep(cx, tls_routes, tls_routes.get(key)?, plan),
-        (Attachments, Kind::TcpRoute) => attachments::sweep(cx, tcp_routes, tcp_routes.get(key)?, plan),
+        (Attachments, Kind::HttpRoute) => {
+            attachments::sweep_route(cx, http_routes, http_routes.get(key)?, plan)
+        }
+        (Attachments, Kind::TlsRoute) => attachments::sweep_route(cx, tls_routes, tls_routes.get(key)?, plan),
+        (Attachments, Kind::TcpRoute) => attachments::sweep_route(cx, tcp_routes, tcp_routes.get(key)?, plan),
+        (Attachments, Kind::Service) => attachments::sweep_service(cx, services.get(key)?, plan),
         (Ledger, Kind::Class) => ledger::class::reconcile(cx, classes.get(key)?, plan),
         (Ledger, Kind::Claim) => ledger::claim::reconcile(cx, claims.get(key)?, plan),
         (Ledger, Kind::Address) => ledger::address::reconcile(cx, addresses.get(key)?, plan),

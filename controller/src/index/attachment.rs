@@ -182,10 +182,10 @@ impl Row<Service> {
 }
 
 impl Index {
-    /// The attachment that a Service was rendered for.
-    pub(crate) fn attachment_of(&self, service: &Row<Service>) -> Option<&Row<Attachment>> {
-        let owner = service.meta.controller().filter(|_| service.is_rendered())?;
-        self.attachments.get(&service.meta.key.sibling(&owner.name)).filter(|it| it.meta.uid == owner.uid)
+    /// The attachment that a Service or a route was rendered for.
+    pub(crate) fn attachment_of<T>(&self, made: &Row<T>) -> Option<&Row<Attachment>> {
+        let owner = made.meta.controller().filter(|_| made.meta.is_rendered())?;
+        self.attachments.get(&made.meta.key.sibling(&owner.name)).filter(|it| it.meta.uid == owner.uid)
     }
 
     /// The older attachments of the same endpoint that have a claim's addresses and could be the primary.

@@ -24,7 +24,7 @@ const LABELS: [&str; 7] = [
     label::CILIUM_PINNED,
     label::EXCLUDE_FROM_BACKUP,
 ];
-const ANNOTATIONS: [&str; 19] = [
+const ANNOTATIONS: [&str; 20] = [
     annotation::CLAIM,
     annotation::CLASS,
     annotation::AUTO_CLAIM,
@@ -32,6 +32,7 @@ const ANNOTATIONS: [&str; 19] = [
     annotation::EXTRA_PORTS,
     annotation::EGRESS_FOR,
     annotation::FAILOVER,
+    annotation::GUARDED,
     annotation::WHOLE_IP,
     annotation::ALLOW_ICMP,
     annotation::METALLB_IPS,

@@ -7,28 +7,17 @@ use mooring_api::Reason;
 
 use super::Parts;
 use crate::{
-    attachments::gate,
+    attachments::{gate, owned},
     decision::{Context, Plan},
     index::{RouteRecord, Row, Table},
 };
 
 pub(crate) fn sweep<T: RouteRecord>(cx: &Context, routes: &Table<T>, route: &Row<T>, plan: &mut Plan) {
-    if route.digest.is_none() || route.meta.deleting {
+    if route.digest.is_none() {
         return;
     }
-    let owner = route.meta.controller();
-    let attachment = owner.and_then(|owner| {
-        cx.index.attachments.get(&route.meta.key.sibling(&owner.name)).filter(|it| it.meta.uid == owner.uid)
-    });
-    if owner.is_none() || attachment.is_some_and(|it| it.meta.deleting) {
-        plan.delete(route);
-        return;
-    }
-    // The garbage collector takes the route of an attachment that has gone.
-    let Some(attachment) = attachment else { return };
-    let Some(asked) = attachment.spec.gateway.as_ref().filter(|_| !gate::is_in_doubt(cx, attachment)) else {
-        return;
-    };
+    let Some(attachment) = owned::keeper(cx, route, plan) else { return };
+    let Some(asked) = &attachment.spec.gateway else { return };
     let parts = Parts::find(cx, attachment, asked, routes);
     let admitted = gate::check(cx, attachment).and_then(|target| parts.admit(cx, &target));
     // A stalled attachment may be entitled to another place than the one that its route still has.

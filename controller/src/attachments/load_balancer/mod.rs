@@ -4,6 +4,7 @@ mod claim;
 mod ports;
 mod render;
 mod status;
+pub(super) mod sweep;
 mod takeover;
 
 use itertools::Itertools;

@@ -12,7 +12,10 @@ use serde_json::{Map, Value, json};
 
 use super::ports::Ports;
 use crate::{
-    attachments::owned::{self, label_value},
+    attachments::{
+        gate,
+        owned::{self, label_value},
+    },
     decision::{Context, Plan, Problem},
     index::{Attachment, Claim, Class, Provisioner, Row, Service},
     placement,
@@ -46,7 +49,7 @@ impl Rendering<'_> {
         let pin = first_pin(Provisioner::of(cx, self.class), &self.claim.wanted_ips().collect_vec());
         for (field, marks) in [
             ("labels", self.labels(cx)),
-            ("annotations", [self.annotations(), self.dns_annotations(cx)].concat()),
+            ("annotations", [self.annotations(cx), self.dns_annotations(cx)].concat()),
         ] {
             let pinned = pin[field].as_object().cloned().unwrap_or_default();
             metadata[field] = present(marks).into_iter().chain(pinned).collect();
@@ -76,7 +79,7 @@ impl Rendering<'_> {
             return Err(Problem::new(Reason::RenderFailed, message));
         }
         let labels = self.labels(cx);
-        let (annotations, dns) = (self.annotations(), self.dns_annotations(cx));
+        let (annotations, dns) = (self.annotations(cx), self.dns_annotations(cx));
         let is_current = labels.iter().all(|(key, value)| service.label(key) == value.as_deref())
             && annotations.iter().all(|(key, value)| service.annotation(key) == value.as_deref())
             && dns.iter().all(|(key, value)| service.dns_annotations.get(*key) == value.as_ref())
@@ -116,7 +119,7 @@ impl Rendering<'_> {
         ]
     }
 
-    fn annotations(&self) -> Marks<'static> {
+    fn annotations(&self, cx: &Context) -> Marks<'static> {
         let asked = self.asked;
         let is_port_list = asked.method == Some(Method::PortList);
         vec![
@@ -127,6 +130,7 @@ impl Rendering<'_> {
             (annotation::EXTRA_PORTS, list(&self.ports.extra)),
             (annotation::EGRESS_FOR, list(&asked.egress_for)),
             (annotation::FAILOVER, asked.failover.map(|failover| failover.to_string())),
+            (annotation::GUARDED, gate::guards(cx, self.attachment).next().map(|_| "true".into())),
         ]
     }
 

@@ -221,6 +221,30 @@ scenarios!(
         assert!(s.rendered("a/x").is_none() && s.addresses(Attachment, "a/x") == "203.0.113.1");
     }
 
+    fn a_tenant_cannot_escape_a_guard_by_stalling_or_leaving_its_attachment() {
+        let forged = json!([{ "manager": "other", "subresource": "status", "time": "2099-01-01T00:00:00Z" }]);
+        let stuck = json!({ "finalizers": [STUCK] });
+        for metadata in [json!({ "ownerReferences": null }), json!({ "managedFields": forged }), stuck] {
+            let mut s = Scene::with("--guard=VMInstance=tls.required");
+            s.add(Definition, "vm-instance", definition("required"));
+            s.patch(Release, "a/vm", tls(json!(true)));
+            s.apply_release();
+            s.add(Attachment, "a/x", whole_ip());
+            let service = s.rendered("a/x").unwrap();
+            let (kind, id) = if metadata.get("ownerReferences").is_some() {
+                (Service, &*service)
+            } else {
+                (Attachment, "a/x")
+            };
+            s.patch(kind, id, json!({ "metadata": metadata }));
+            if metadata.get("finalizers").is_some() {
+                s.delete(Attachment, "a/x");
+            }
+            s.patch(Release, "a/vm", tls(json!(false)));
+            assert!(!s.exists(Service, &service));
+        }
+    }
+
     fn a_guard_is_not_met_by_a_value_that_the_chart_ignores_or_has_yet_to_apply() {
         let mut s = Scene::with("--guard=VMInstance=tls.required");
         s.patch(Release, "a/vm", tls(true.into()));

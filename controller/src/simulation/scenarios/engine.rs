@@ -65,9 +65,9 @@ scenarios!(
         s.add(Pod, "a/other", pod("other", "node-1", &["10.244.1.9"]));
         s.patch(Node, "node-1", json!({ "status": { "phase": "Running" } }));
         assert_eq!(s.controller.decisions, before);
-        // The Service's own two stages, and not the NATConfig.
+        // The Service's own three stages, and not the NATConfig.
         s.add(Service, "a/inner", json!({ "spec": {} }));
-        assert_eq!(s.controller.decisions, before + 2);
+        assert_eq!(s.controller.decisions, before + 3);
     }
 
     fn an_object_that_cannot_be_decoded_is_reported_and_never_taken_as_absent() {
