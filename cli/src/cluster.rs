@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use crate::{output, proxy};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-pub(crate) const PAGE: u32 = 500;
+const PAGE: u32 = 500;
 
 #[derive(clap::Args)]
 pub(crate) struct Connection {

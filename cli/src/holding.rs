@@ -3,7 +3,6 @@
 use std::{
     collections::{HashMap, HashSet},
     net::IpAddr,
-    str::FromStr,
 };
 
 use anyhow::{Result, bail, ensure};
@@ -19,13 +18,14 @@ use mooring_api::{
     gateway::Gateway,
     hostname::Hostname,
     keys::{annotation, label},
-    range::{parse_address, parse_cidr},
+    range::parse_address,
     routed::Allocation,
 };
 
 use crate::{
     cluster::{self, Cluster, NotInstalled},
     progress::{self, Obstacle},
+    selector::{Part, Selector},
 };
 
 /// The objects that tenants can read.
@@ -98,7 +98,7 @@ impl Inventory {
     /// The only holding that `selector` means in `namespace`.
     pub(crate) fn find(&self, selector: &Selector, namespace: &str) -> Result<Holding<'_>> {
         let holdings = self.holdings().into_iter().filter(|holding| key(holding.metadata()).0 == namespace);
-        match holdings.filter(|holding| selector.matches(holding)).collect_vec()[..] {
+        match holdings.filter(|holding| holding.answers_to(selector)).collect_vec()[..] {
             [only] => Ok(only),
             [] => bail!(
                 "namespace {namespace} has no address {selector}; check --namespace, or see `kubectl mooring list`"
@@ -222,6 +222,29 @@ impl<'a> Holding<'a> {
         self.gateway().cloned().unwrap_or_else(|| key(self.metadata()).1)
     }
 
+    pub(crate) fn answers_to(&self, selector: &Selector) -> bool {
+        let (wanted, name) = match selector {
+            Selector::Address(address) => return self.around(*address).is_some(),
+            Selector::Name(wanted, name) => (wanted, name),
+        };
+        if wanted.is_none()
+            && (self.addresses().into_iter().any(|it| IPAddress::name_for(it.first()) == *name)
+                || self.hostname().is_some_and(|it| it.to_string() == *name))
+        {
+            return true;
+        }
+        let parts = [
+            (Part::Claim, self.claim.map(ResourceExt::name_any)),
+            (Part::Claim, self.claim.map(known_as)),
+            (Part::Attachment, self.attachment.map(ResourceExt::name_any)),
+            (Part::Service, self.service.map(ResourceExt::name_any)),
+            (Part::Gateway, self.gateway().cloned()),
+        ];
+        parts
+            .into_iter()
+            .any(|(part, its)| wanted.is_none_or(|wanted| wanted == part) && its.as_ref() == Some(name))
+    }
+
     /// A selector that means this holding alone.
     pub(crate) fn title(&self) -> String {
         let part = match (self.attachment, self.service) {
@@ -287,107 +310,5 @@ impl<'a> Holding<'a> {
             .or(self.attachment.and_then(progress::of_attachment))
             .or(self.service.and_then(progress::of_service))
             .or(self.waiting_gateway())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString)]
-#[strum(ascii_case_insensitive)]
-pub(crate) enum Part {
-    #[strum(to_string = "claim", serialize = "ipaddressclaim")]
-    Claim,
-    #[strum(to_string = "attachment", serialize = "endpointattachment")]
-    Attachment,
-    #[strum(to_string = "service", serialize = "svc")]
-    Service,
-    #[strum(to_string = "gateway", serialize = "gtw")]
-    Gateway,
-}
-
-/// How a person names an address or a hostname.
-#[derive(Clone, Debug, PartialEq, derive_more::Display)]
-pub(crate) enum Selector {
-    /// A prefix is also named by any part of it.
-    Address(Allocation),
-    #[display("{}{_1}", _0.as_ref().map(|part| format!("{part}/")).unwrap_or_default())]
-    Name(Option<Part>, String),
-}
-
-impl Selector {
-    pub(crate) fn matches(&self, holding: &Holding) -> bool {
-        let (wanted, name) = match self {
-            Self::Address(address) => return holding.around(*address).is_some(),
-            Self::Name(wanted, name) => (wanted, name),
-        };
-        if wanted.is_none()
-            && (holding.addresses().into_iter().any(|it| IPAddress::name_for(it.first()) == *name)
-                || holding.hostname().is_some_and(|it| it.to_string() == *name))
-        {
-            return true;
-        }
-        let parts = [
-            (Part::Claim, holding.claim.map(ResourceExt::name_any)),
-            (Part::Claim, holding.claim.map(known_as)),
-            (Part::Attachment, holding.attachment.map(ResourceExt::name_any)),
-            (Part::Service, holding.service.map(ResourceExt::name_any)),
-            (Part::Gateway, holding.gateway().cloned()),
-        ];
-        parts
-            .into_iter()
-            .any(|(part, its)| wanted.is_none_or(|wanted| wanted == part) && its.as_ref() == Some(name))
-    }
-}
-
-impl FromStr for Selector {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        // Routing tables and firewalls write one address so.
-        if let Some(host) = parse_cidr(text).ok().filter(|net| net.prefix_len() == net.max_prefix_len()) {
-            return Ok(Self::Address(host.addr().to_canonical().into()));
-        }
-        let is_numeric = text.contains('.') && text.trim().chars().all(|it| it.is_ascii_digit() || it == '.');
-        if is_numeric || text.contains(':') {
-            return text.parse().map(Self::Address).map_err(|error| error.to_string());
-        }
-        let Some((part, name)) = text.split_once('/') else {
-            let hostname = text.parse::<Hostname>().map(|it| it.to_string());
-            return Ok(Self::Name(None, hostname.or_else(|_| cluster::name(text))?));
-        };
-        let part = part.trim().parse().map_err(
-            |_| "write an IP address, NAME, claim/NAME, attachment/NAME, service/NAME or gateway/NAME",
-        )?;
-        Ok(Self::Name(Some(part), cluster::name(name)?))
-    }
-}
-
-/// For a command that spans namespaces and times, across which a name means nothing.
-pub(crate) fn ip_or_prefix(text: &str) -> Result<Allocation, String> {
-    match text.parse() {
-        Ok(Selector::Address(address)) => Ok(address),
-        _ => text.parse::<Allocation>().map_err(|error| error.to_string()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_spelling_selects_the_same_address() {
-        for (written, clean) in [
-            (" 2001:0DB8:0::7\r\n", "2001:db8::7"),
-            ("::ffff:192.0.2.7", "192.0.2.7"),
-            ("192.0.2.7/32", "192.0.2.7"),
-            ("2001:DB8:7:0::/64", "2001:db8:7::/64"),
-            (" Web ", "web"),
-            ("Shop.Example.ORG.", "shop.example.org"),
-            ("IPAddressClaim/Web", "claim/web"),
-            ("svc/web.2", "service/web.2"),
-        ] {
-            assert_eq!(written.parse::<Selector>().unwrap().to_string(), clean);
-        }
-        for wrong in ["192.0.2.777", "192.0.2.0/24", "", "../secrets", "web?watch=1", "pod/web", "web-"] {
-            assert!(wrong.parse::<Selector>().is_err(), "{wrong}");
-        }
     }
 }

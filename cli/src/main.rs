@@ -8,6 +8,7 @@ mod holding;
 mod output;
 mod progress;
 mod proxy;
+mod selector;
 mod tenant;
 mod time;
 

@@ -15,8 +15,9 @@ use serde::Serialize;
 use super::{agents::Agents, drift, finding, node};
 use crate::{
     cluster::{self, Cluster},
-    holding::{Inventory, Selector},
+    holding::Inventory,
     output::{self, Output},
+    selector::Selector,
 };
 
 #[derive(clap::Args)]

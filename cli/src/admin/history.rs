@@ -16,15 +16,15 @@ use serde::Serialize;
 use super::count;
 use crate::{
     cluster::{Cluster, plain},
-    holding,
     output::{self, Output},
+    selector,
     time::{self, Period, utc},
 };
 
 #[derive(clap::Args)]
 pub(crate) struct History {
     /// An IP address or a prefix, which need not exist any more
-    #[arg(value_parser = holding::ip_or_prefix, value_name = "ADDRESS")]
+    #[arg(value_parser = selector::ip_or_prefix, value_name = "ADDRESS")]
     ip: Allocation,
     /// Only who held it then, such as '2026-01-31 14:05 UTC', 'last tuesday' or '2h ago'
     #[arg(long, value_parser = time::past, value_name = "TIME", allow_hyphen_values = true)]

@@ -26,8 +26,9 @@ use super::{
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::Cluster,
-    holding::{Holding, Inventory, Part, Selector, known_as},
+    holding::{Holding, Inventory, known_as},
     output::Output,
+    selector::{Part, Selector},
 };
 
 #[derive(clap::Args)]
@@ -109,7 +110,7 @@ impl Attach {
         let address = self.address.as_ref().context("name an address, or give --hostname")?;
         let endpoint = self.target.find(inventory)?;
         let mut spec = endpoint.spec(self.settings()?)?;
-        let is_known = inventory.holdings().iter().any(|holding| address.matches(holding));
+        let is_known = inventory.holdings().iter().any(|holding| holding.answers_to(address));
         let name = match address {
             Selector::Name(None | Some(Part::Attachment), name) if !is_known && self.new => name.clone(),
             _ if !is_known && self.new => {

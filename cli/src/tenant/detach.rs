@@ -21,9 +21,10 @@ use super::{
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::{Answer, Cluster},
-    holding::{Holding, Inventory, Part, Selector},
+    holding::{Holding, Inventory},
     output::{self, Output},
     progress::{self, Gone, Obstacle, TimedOut},
+    selector::{Part, Selector},
 };
 
 /// The attachment through which the holding is used, if it is used at all.

@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     cluster::Cluster,
-    holding::{Holding, Inventory, Selector},
+    holding::{Holding, Inventory},
     output::{self, Output},
+    selector::Selector,
 };
 
 #[derive(clap::Args)]
@@ -83,7 +84,7 @@ impl GuestConfig {
         let is_named = |holding: &&Holding| {
             let pair = application.as_ref().zip(holding.attachment);
             pair.is_some_and(|(asked, attachment)| asked.means(&attachment.spec.application_ref))
-                || selector.as_ref().is_ok_and(|selector| selector.matches(holding))
+                || selector.as_ref().is_ok_and(|selector| holding.answers_to(selector))
         };
         let (hostnames, named): (Vec<&Holding>, Vec<_>) =
             holdings.iter().filter(is_named).partition(|it| it.hostname().is_some());

@@ -18,7 +18,8 @@ use super::{
 use crate::{
     change::{Action, Step},
     cluster,
-    holding::{Holding, Inventory, Part, Selector},
+    holding::{Holding, Inventory},
+    selector::{Part, Selector},
 };
 
 /// The options of `attach` that need an address of its own.
@@ -128,7 +129,7 @@ pub(super) fn choose<'a>(
     }
     let selector = Selector::Name(None, name.clone());
     let holdings = inventory.holdings();
-    let meant: Vec<&Holding> = holdings.iter().filter(|it| selector.matches(it)).collect();
+    let meant: Vec<&Holding> = holdings.iter().filter(|it| it.answers_to(&selector)).collect();
     match meant[..] {
         [] => Ok((name, None)),
         [only @ &Holding { attachment: Some(present), .. }] if only.hostname().is_some() => {

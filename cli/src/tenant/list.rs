@@ -16,9 +16,10 @@ use serde::Serialize;
 use super::{endpoint, settings};
 use crate::{
     cluster::Cluster,
-    holding::{self, Holding, Inventory, Selector, key},
+    holding::{self, Holding, Inventory, key},
     output::{self, Output},
     progress::{self, Obstacle},
+    selector::Selector,
 };
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -39,7 +40,7 @@ impl List {
         let inventory = Inventory::read(cluster, namespace).await?;
         let mut holdings = inventory.holdings();
         if let Some(address) = &self.address {
-            holdings.retain(|holding| address.matches(holding));
+            holdings.retain(|holding| holding.answers_to(address));
             ensure!(!holdings.is_empty(), "nothing holds {address} in {place}");
         } else if holdings.is_empty() {
             if let Err(error) = cluster.list_in::<IPAddressClaim>(namespace).await {
@@ -57,7 +58,7 @@ impl List {
             tokio::time::sleep(WATCH_EVERY).await;
             let inventory = Inventory::read(cluster, namespace).await?;
             let is_asked =
-                |holding: &Holding| self.address.as_ref().is_none_or(|address| address.matches(holding));
+                |holding: &Holding| self.address.as_ref().is_none_or(|address| holding.answers_to(address));
             let now = inventory.holdings().into_iter().filter(is_asked).map(Row::of).collect_vec();
             let changes = changes(&shown, &now);
             if !changes.is_empty() {

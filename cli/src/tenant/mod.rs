@@ -36,9 +36,10 @@ pub(crate) use settings::port;
 use crate::{
     change::{self, Step},
     cluster::Cluster,
-    holding::{Holding, Inventory, Part, Selector},
+    holding::{Holding, Inventory},
     output::{self, Output},
     progress::{self, Gone, Obstacle},
+    selector::{Part, Selector},
 };
 
 async fn inventory(cluster: &Cluster) -> Result<Inventory> {
@@ -83,7 +84,8 @@ async fn on_refusal(cluster: &Cluster, error: anyhow::Error, steps: &[Step], lef
 pub(crate) async fn report(cluster: &Cluster, part: Part, name: &str, output: Output) -> Result<()> {
     let inventory = inventory(cluster).await?;
     let selector = Selector::Name(Some(part), name.into());
-    let holdings = inventory.holdings().into_iter().filter(|holding| selector.matches(holding)).collect_vec();
+    let holdings =
+        inventory.holdings().into_iter().filter(|holding| holding.answers_to(&selector)).collect_vec();
     for said in holdings.iter().filter_map(|holding| progress::of_guest(holding.service?)) {
         output::note(&format!("Note: {}.", said.message));
     }

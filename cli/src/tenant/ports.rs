@@ -12,8 +12,9 @@ use super::{attached, detach, endpoint::Endpoint, inventory, report, settings};
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::{Answer, Cluster},
-    holding::{Inventory, Part, Selector},
+    holding::Inventory,
     output::{self, Output},
+    selector::{Part, Selector},
 };
 
 /// How often the change is worked out again when someone else has written the attachment meanwhile.

@@ -9,9 +9,10 @@ use super::{attached, detach, inventory, report};
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::Cluster,
-    holding::{Holding, Inventory, Part, Selector},
+    holding::{Holding, Inventory},
     output::Output,
     progress::{self, Gone},
+    selector::{Part, Selector},
 };
 
 #[derive(clap::Args)]

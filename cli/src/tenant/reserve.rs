@@ -9,9 +9,10 @@ use super::{inventory, on_refusal, report};
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::{self, Cluster},
-    holding::{Part, Selector, known_as},
+    holding::known_as,
     output::{self, Output},
     progress::{self, Gone, Obstacle},
+    selector::{Part, Selector},
 };
 
 /// Where a new address comes from.

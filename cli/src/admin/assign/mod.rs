@@ -16,9 +16,10 @@ use super::classes::Class;
 use crate::{
     change::{self, Writing},
     cluster::{self, Answer, Cluster, plain},
-    holding::{self, Part, if_installed},
+    holding::if_installed,
     output::Output,
     progress::{self, Gone, Obstacle},
+    selector::{self, Part},
     tenant,
 };
 
@@ -28,7 +29,7 @@ const ROUNDS: usize = 10;
 #[derive(clap::Args)]
 struct Destination {
     /// The IP address or prefix
-    #[arg(value_parser = holding::ip_or_prefix, value_name = "ADDRESS")]
+    #[arg(value_parser = selector::ip_or_prefix, value_name = "ADDRESS")]
     ip: Allocation,
     /// The namespace that gets it
     #[arg(long = "to", value_parser = cluster::name, value_name = "NAMESPACE")]

@@ -31,8 +31,9 @@ use super::{
 };
 use crate::{
     cluster::{Cluster, is_forbidden},
-    holding::{self, Holding, Inventory, Selector, if_installed},
+    holding::{self, Holding, Inventory, if_installed},
     output::{self, Output},
+    selector::Selector,
 };
 
 #[derive(clap::Args)]
@@ -158,7 +159,7 @@ impl Explain {
                 |it: &Allocation| self.from.is_some_and(|from| Family::of(from) != Family::of(it.first()));
             return Ok((holding.addresses().into_iter().min_by_key(is_foreign), Some(holding)));
         };
-        let users = inventory.holdings().into_iter().filter(|holding| self.address.matches(holding));
+        let users = inventory.holdings().into_iter().filter(|holding| holding.answers_to(&self.address));
         let first = |holding: &Holding| holding.around(address).unwrap_or(address).first();
         let rightful = users.min_by_key(|holding| {
             let is_claimed = Holding { service: None, ..*holding }.around(address).is_some();

@@ -22,9 +22,9 @@ use super::flows;
 use crate::{
     change::{self, Action, Step, Writing},
     cluster::{self, Cluster, is_forbidden, plain},
-    holding::Selector,
     output::{self, Output},
     progress,
+    selector::Selector,
 };
 
 /// What Cozystack puts before the name that a tenant gives its VM.

@@ -23,8 +23,8 @@ use super::{agents::Agents, count, drift, flows, node};
 use crate::{
     change,
     cluster::Cluster,
-    holding::Selector,
     output::{self, Output},
+    selector::Selector,
 };
 
 const POLL: Duration = Duration::from_millis(200);

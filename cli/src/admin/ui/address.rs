@@ -24,7 +24,8 @@ use crate::{
         flows,
     },
     cluster::{self, Cluster},
-    holding::{Holding, Inventory, Selector},
+    holding::{Holding, Inventory},
+    selector::Selector,
 };
 
 const MAX_FLOWS: usize = 100;

@@ -10,13 +10,13 @@ use super::{
 use crate::{
     admin::history::{self, Entry, moment},
     cluster::Cluster,
-    holding, time,
+    selector, time,
 };
 
 const MAX_RECORDS: usize = 50;
 
 pub(super) async fn view(cluster: &Cluster, query: &Query) -> Result<Value, Refusal> {
-    let address = query.require("name", holding::ip_or_prefix)?;
+    let address = query.require("name", selector::ip_or_prefix)?;
     let history = history::read(cluster, address, query.read("time", time::past)?).await?;
     let records = history.records.iter().rev().map(|Entry { record, certain }| {
         json!({

@@ -5,7 +5,6 @@ mod api;
 mod assets;
 mod guard;
 mod history;
-mod lists;
 mod maps;
 mod meter;
 mod nodes;

@@ -21,7 +21,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{lists, preview, refusal::Refusal};
+use super::{preview, refusal::Refusal};
 use crate::{
     admin::{
         classes::{self, Class, Usage},
@@ -138,11 +138,11 @@ impl Snapshot {
             let allowances = if_installed(tenant::allowance_usage(cluster).await)?;
             return Ok(Self { allowances, ..Self::of(&inventory, read_at) });
         }
-        let inventory = lists::inventory(cluster).await?;
+        let inventory = Inventory::read(cluster, None).await?;
         on_rows(&inventory);
         let (classes, records, nodes) =
-            tokio::join!(Class::read_all(cluster), lists::records(cluster), cluster.list());
-        let records = records?;
+            tokio::join!(Class::read_all(cluster), cluster.list(), cluster.list());
+        let records: Vec<IPAddress> = if_installed(records)?;
         let usage = |class| classes::usage(class, &records, &inventory.claims);
         let all_classes = if_installed(classes)?;
         let classes = all_classes.iter().flat_map(usage).collect();
