@@ -8,7 +8,11 @@ use aya::{
     maps::Array,
     programs::{SchedClassifier, TcAttachType},
 };
-use lab::{Guest, Lab, Node, network::addresses::Dual, paths, traffic::packet::octets};
+use lab::{
+    Guest, Lab, Node,
+    network::addresses::{Dual, octets},
+    paths,
+};
 use mooring_api::Family;
 
 use super::frames::{header, link};

@@ -219,7 +219,7 @@ impl Builder {
         if self.chart {
             lab.helm_upgrade(&self.values)?;
             lab.crds_established().await?;
-            lab.admin.namespace(crate::cluster::parts::NAMESPACE).await?;
+            lab.admin.namespace(crate::NAMESPACE).await?;
         }
         // Its garbage collector looks for new kinds only twice a minute, so it starts after them.
         if self.controller_manager {

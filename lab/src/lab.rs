@@ -20,12 +20,8 @@ use mooring_api::inspect::NodeMap;
 use serde_json::json;
 
 use crate::{
-    Builder, Cluster, Guest, Host, Part,
-    cluster::{
-        control_plane,
-        parts::{Process, Scheduled},
-        release::Image,
-    },
+    Builder, Cluster, Guest, Host, Part, Process,
+    cluster::{control_plane, release::Image},
     eventually,
     fakes::cni::PodNetwork,
     network::{
@@ -33,6 +29,7 @@ use crate::{
         fabric::Fabric,
         sandbox::Sandbox,
     },
+    parts::Scheduled,
 };
 
 /// Dropping a lab ends its processes and frees all that it made.

@@ -2,6 +2,7 @@
 //!
 //! Start one with [`Lab::builder`]. `docs/lab.md` says which parts are real and which are fake.
 
+mod bgp;
 mod builder;
 pub mod chaos;
 pub mod cluster;
@@ -10,6 +11,7 @@ mod faults;
 mod lab;
 pub mod manual;
 pub mod network;
+mod parts;
 pub mod paths;
 pub mod qemu;
 mod report;
@@ -18,13 +20,13 @@ pub mod shared;
 pub mod traffic;
 mod wait;
 
+pub use bgp::ROUTED_CLASS;
 pub use builder::Builder;
 pub use cluster::{
     api::Cluster,
     api_servers::{ApiServer, ApiServers},
     etcd::Rollback,
     objects::API_VERSION,
-    parts::{NAMESPACE, Part, Process},
 };
 pub use fakes::{
     cni::{Cni, Port},
@@ -33,6 +35,7 @@ pub use fakes::{
 };
 pub use faults::Partition;
 pub use lab::{Lab, Node};
-pub use network::{bgp::ROUTED_CLASS, host::Host};
+pub use network::{host::Host, process::Process};
+pub use parts::{NAMESPACE, Part};
 pub use traffic::{sink::Sink, wire::Wire};
 pub use wait::{PATIENCE, blocking, eventually, eventually_within, throughout};

@@ -135,7 +135,7 @@ pub(super) fn watch_activation(vm: &Guest, interface: &str) -> Result<JoinHandle
         };
         let has_type = |frame: &[u8], wanted: i32| frame[12..14] == (wanted as u16).to_be_bytes();
         let rarp = first(&|frame| has_type(frame, libc::ETH_P_RARP)).context("no RARP came")?;
-        let to_guest = lab::traffic::packet::octets(guest);
+        let to_guest = lab::network::addresses::octets(guest);
         let open = first(&|frame| has_type(frame, libc::ETH_P_IP) && frame[30..] == to_guest)?;
         Ok(Activation { rarp, open })
     }))

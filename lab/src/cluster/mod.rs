@@ -1,4 +1,4 @@
-//! The real Kubernetes control plane, Mooring's processes, and clients for their objects.
+//! The real Kubernetes control plane, and clients for its objects.
 
 pub(crate) mod api;
 pub(crate) mod api_servers;
@@ -8,5 +8,4 @@ pub(crate) mod etcd;
 mod expect;
 pub mod gateway_api;
 pub mod objects;
-pub(crate) mod parts;
 pub mod release;

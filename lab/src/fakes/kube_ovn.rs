@@ -13,17 +13,12 @@ use crate::{
     network::{
         addresses::{Dual, Families, JOIN, PODS, SERVICES},
         fabric::flag,
+        ovn::pod_route,
         routes,
     },
 };
 
 const SET_PREFIX: Dual<&str> = Dual { v4: "ovn40", v6: "ovn60" };
-
-/// The `ip` command for the route to the pods, which has the node's InternalIP as its source.
-pub(crate) fn pod_route(family: Family, node_ip: IpAddr) -> String {
-    let gateway = JOIN.host(1).of(family);
-    format!("route replace {} via {gateway} dev ovn0 proto static src {node_ip}\n", PODS.of(family))
-}
 
 /// The route sweep, as input for `ip -batch`, from the output of `ip -4|-6 -json route show dev ovn0`.
 /// It deletes every route that is neither link-scoped nor a Subnet's, whoever made it.

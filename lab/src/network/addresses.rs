@@ -130,3 +130,10 @@ pub fn pods_of(node: u8) -> Dual<IpNet> {
 pub(crate) fn unused_pods_of(node: u8) -> Dual<IpNet> {
     ranges([10, 200, node], 24, [0xfd00, 0x10, 0x200, node.into()], 64)
 }
+
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}

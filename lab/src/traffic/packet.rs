@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result};
 use etherparse::LaxIpSlice;
 
+use crate::network::addresses::octets;
+
 pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
@@ -227,13 +229,6 @@ impl IcmpError {
         let (protocol, [kind, code]) = if source.is_ipv4() { (ICMP, v4) } else { (ICMPV6, v6) };
         let [high, low] = u16::to_be_bytes(mtu);
         (protocol, [kind, code, 0, 0, 0, 0, high, low])
-    }
-}
-
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
     }
 }
 

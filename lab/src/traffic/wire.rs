@@ -16,10 +16,8 @@ use tokio::{net::UdpSocket, time::timeout};
 
 use crate::{
     Host,
-    traffic::{
-        End, SILENCE, in_time,
-        packet::{Packet, octets},
-    },
+    network::addresses::octets,
+    traffic::{End, SILENCE, in_time, packet::Packet},
 };
 
 pub struct Wire {

@@ -11,11 +11,10 @@ use crate::{
     Host, Node,
     fakes::kube_ovn,
     network::{
-        addresses::{JOIN, pods_of},
+        addresses::{JOIN, octets, pods_of},
         fabric::{bridge, filter_bridges, flag, forward},
         ovn::{Chassis, MTU},
     },
-    traffic::packet::octets,
 };
 
 pub(super) struct Gateway {

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use itertools::Itertools;
+use mooring_api::Family;
 
 use super::{MTU, central::southbound, mac_of};
 use crate::{
     Node,
-    fakes::kube_ovn,
-    network::addresses::{Dual, Families, JOIN},
+    network::addresses::{Dual, Families, JOIN, PODS},
 };
 
 /// A node, as OVN knows it.
@@ -67,7 +67,7 @@ impl Chassis {
 
     /// The input of `ip -batch` that gives `ovn0` its addresses and the routes to the pods.
     pub fn configure_ovn0(&self) -> String {
-        let routes = self.families.iter().map(|it| kube_ovn::pod_route(it, self.addresses.of(it))).join("");
+        let routes = self.families.iter().map(|it| pod_route(it, self.addresses.of(it))).join("");
         format!(
             "link set ovn0 txqueuelen 1000 up\n{}{routes}",
             self.families.assign("ovn0", self.ovn0(), JOIN)
@@ -108,4 +108,10 @@ impl LogicalPort {
     pub(super) fn all_addresses(&self, families: Families) -> String {
         format!("'\"{} {}\"'", self.mac(), families.pick(self.addresses).iter().join(" "))
     }
+}
+
+/// The `ip` command for the route to the pods, which has the node's InternalIP as its source.
+pub(crate) fn pod_route(family: Family, node_ip: IpAddr) -> String {
+    let gateway = JOIN.host(1).of(family);
+    format!("route replace {} via {gateway} dev ovn0 proto static src {node_ip}\n", PODS.of(family))
 }

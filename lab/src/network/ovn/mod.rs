@@ -11,12 +11,16 @@ use std::{fs, net::IpAddr, os::unix::net::UnixStream};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
+pub(crate) use self::chassis::pod_route;
 pub use self::{
     central::{Central, Direction},
     chassis::{Chassis, LogicalPort},
 };
 use crate::{
-    Host, PATIENCE, Process, network::sandbox::SHARED, paths, traffic::packet::octets, wait::blocking,
+    Host, PATIENCE, Process,
+    network::{addresses::octets, sandbox::SHARED},
+    paths,
+    wait::blocking,
 };
 
 /// What Geneve leaves of the MTU.

@@ -19,13 +19,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    Host, Lab,
+    Host, Lab, Process, bgp,
     cluster::control_plane,
     fakes::{container, kubelet},
-    network::{
-        addresses::{self, Dual},
-        bgp,
-    },
+    network::addresses::{self, Dual},
     paths,
 };
 
@@ -83,23 +80,6 @@ impl FromStr for Part {
                 "name controller, second-controller, agent/NODE, apiserver, etcd, controller-manager or kube-proxy/NODE"
             ),
         })
-    }
-}
-
-/// A running program, killed when dropped.
-pub struct Process(Child);
-
-impl From<Child> for Process {
-    fn from(child: Child) -> Self {
-        Self(child)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        // Either fails only if the process is gone already.
-        _ = self.0.kill();
-        _ = self.0.wait();
     }
 }
 
