@@ -30,7 +30,7 @@ static ARRIVALS: LruHashMap<Identity, Arrival> = LruHashMap::with_max_entries(16
 #[classifier]
 fn burst_arrives(context: TcContext) -> i32 {
     if let Some(Burst { identity, source, destination, .. }) = Burst::read(&context)
-        && SEGMENTS.get_ptr(destination).is_some()
+        && scope(&destination, &source, |segments| &mut segments.inbound).is_some()
     {
         // It fails only for want of memory.
         let _ = ARRIVALS.insert(identity, Arrival { client: source, public: destination, exit: 0 }, 0);
@@ -46,17 +46,20 @@ fn burst_delivered(context: TcContext) -> i32 {
         // kube-proxy's masquerade or hairpin SNAT may have replaced the client.
         && (*client == burst.source || is_inside(&burst.source))
         && (*exit == 0 || *exit == burst.interface)
+        && let Some(traffic) = scope(public, client, |segments| &mut segments.inbound)
     {
         *exit = burst.interface;
-        count(public, client, burst.missed, |segments| &mut segments.inbound);
+        *traffic += burst.missed;
     }
     TCX_NEXT
 }
 
 #[classifier]
 fn burst_leaves(context: TcContext) -> i32 {
-    if let Some(burst) = Burst::read(&context) {
-        count(&burst.source, &burst.destination, burst.missed, |segments| &mut segments.outbound);
+    if let Some(burst) = Burst::read(&context)
+        && let Some(traffic) = scope(&burst.source, &burst.destination, |segments| &mut segments.outbound)
+    {
+        *traffic += burst.missed;
     }
     TCX_NEXT
 }
@@ -137,12 +140,19 @@ fn is_inside(peer: &Address) -> bool {
     INSIDE.get(Key::new(128, *peer)).is_some()
 }
 
+/// Where the traffic between an address and a peer is counted, unless that is left to the fast path.
 #[inline(always)]
-fn count(public: &Address, peer: &Address, missed: Traffic, direction: fn(&mut Segments) -> &mut ByScope) {
-    if let Some(segments) = SEGMENTS.get_ptr_mut(public) {
-        // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
-        let ByScope { external, internal } = direction(unsafe { &mut *segments });
-        *if is_inside(peer) { internal } else { external } += missed;
+fn scope(
+    public: &Address,
+    peer: &Address,
+    direction: fn(&mut Segments) -> &mut ByScope,
+) -> Option<&'static mut Traffic> {
+    // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
+    let segments = unsafe { &mut *SEGMENTS.get_ptr_mut(public)? };
+    match (is_inside(peer), segments.has_fast_path) {
+        (true, _) => Some(&mut direction(segments).internal),
+        (false, 0) => Some(&mut direction(segments).external),
+        (false, _) => None,
     }
 }
 

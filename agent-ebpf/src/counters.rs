@@ -102,7 +102,10 @@ impl AddAssign for Traffic {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Segments {
-    pub holder: Tag,
+    /// The mark of the holder's tag, as nftables has it.
+    pub holder: u32,
+    /// Not zero if the fast path counts the address's traffic with outside peers.
+    pub has_fast_path: u32,
     pub inbound: ByScope,
     pub outbound: ByScope,
 }

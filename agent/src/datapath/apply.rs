@@ -182,7 +182,7 @@ impl<K: Kernel> Dataplane<K> {
             let encode = |all: &[Backend]| {
                 all.iter().flat_map(|it| entries::of_backend(object, datapath, it)).collect()
             };
-            let shared = |plan| entries::shared(object, datapath, plan);
+            let shared = |plan| entries::shared(object, plan);
             self.delta(object).replace(shared(&earlier), shared(plan));
             self.delta(object).replace(encode(&old), encode(&new));
         }
@@ -297,7 +297,7 @@ impl<K: Kernel> Dataplane<K> {
         host: &Host,
         errors: &mut Vec<Error>,
     ) -> Result<()> {
-        let hooks = Hook::of_plan(object, self.datapath, plan, host);
+        let hooks = Hook::of_plan(object, plan, host);
         for hook in &hooks - &self.actual.hooks {
             // One interface's failure must not hold up the workloads behind others.
             match self.write(Write::Attach(hook, host), plan) {

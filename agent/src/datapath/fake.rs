@@ -37,10 +37,6 @@ pub(crate) struct Fake {
 }
 
 impl Fake {
-    pub(crate) fn has_hooks(&self, object: Object) -> bool {
-        self.state.hooks.iter().any(|hook| hook.belongs_to(object))
-    }
-
     /// As `nft flush ruleset`.
     pub(crate) fn flush_ruleset(&mut self) {
         self.state.tables = Default::default();

@@ -7,7 +7,7 @@ use proptest::{collection::vec, option, prelude::*};
 
 use super::*;
 use crate::{
-    datapath::{fake::Fake, fastpath::Object},
+    datapath::fake::Fake,
     plan::fixtures::{self, Node, OVN0, ip, map},
 };
 
@@ -63,24 +63,6 @@ async fn the_burst_counter_takes_a_new_holder_only_once_the_last_ones_flows_have
         balanced[0].spec.workload.uid = "next".into();
         assert_eq!(agent.steps(&balanced).await, "EndBalancedFlows Entries Elements");
         assert!(agent.steps(&[]).await.contains("Detach"));
-    }
-}
-
-#[tokio::test]
-async fn beside_the_fast_path_the_burst_counter_costs_a_mapped_address_nothing() {
-    let [mut with, mut without] = [Datapath::Ebpf; 2].map(agent);
-    with.dataplane.kernel.has_burst_counter = true;
-    assert_eq!(with.writes(&[vm(1)]).await, without.writes(&[vm(1)]).await);
-}
-
-#[tokio::test]
-async fn beside_the_fast_path_the_burst_counter_has_hooks_only_for_a_load_balanced_address() {
-    let (mut agent, mut balanced) = (agent(Datapath::Ebpf), vm(1));
-    agent.dataplane.kernel.has_burst_counter = true;
-    balanced.spec.backends.clear();
-    for (maps, is_hooked) in [(vec![balanced, vm(2)], true), (vec![vm(2)], false)] {
-        agent.steps(&maps).await;
-        assert_eq!(agent.dataplane.kernel.has_hooks(Object::Bursts), is_hooked);
     }
 }
 

@@ -59,7 +59,9 @@ async fn programs_before_and_after_ours_see_all_else(stage: &Stage<'_>) -> Resul
     let ((vm, [address]), pod, outsider) =
         (stage.vm([whole().primary()]).await?, stage.pod().await?, stage.outsider()?);
     let order = programs(stage.node)?;
-    ensure!(order.iter().all(|hook| hook.len() == 2 && hook[1] == theirs), "ours is not first: {order:?}");
+    // The burst counter shares two of the hooks.
+    let places: Vec<_> = order.iter().map(|hook| (hook.len(), hook.last() == Some(&theirs))).collect();
+    ensure!(places == [(3, true), (2, true), (3, true)], "ours are not first: {order:?}");
     let before = Bystander::attach(stage, LinkOrder::first)?;
     serves(&vm, address, &outsider).await?;
 

@@ -69,7 +69,7 @@ async fn twenty_kills_lose_no_packet_and_reset_nothing(stage: &Stage<'_>) -> Res
             {
                 let after = programs(stage.node)?;
                 ensure!(
-                    after != before && after.iter().all(|hook| hook.len() == 1),
+                    after != before && after.iter().map(Vec::len).eq([2, 1, 2]),
                     "{before:?} became {after:?}"
                 );
             }

@@ -19,7 +19,7 @@ pub(super) fn cases_for_programs() -> Vec<Case> {
     cases![a_dropped_burst_counts_as_its_segments]
 }
 
-/// These need offloads too. They do not hold for a translated address on eBPF, which has no hook where replies leave.
+/// These need offloads too.
 pub(super) fn cases_between_nodes() -> Vec<Case> {
     cases![bursts_of_a_pod_on_another_node_count_as_segments, bursts_between_vms_count_on_both_nodes]
 }

@@ -129,12 +129,12 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
     let few = pick(&all, REPRESENTATIVE);
     let venue = |cni| Venue::new(Seating::SharedNodes, datapath, cni, |lab| lab.nodes(2).with_kube_proxy());
     let on = |cni, cases: &[Case]| venue(cni).for_each_family(&[cases, &pod_networks::cases(cni)].concat());
-    let mut on_gateway = [&all[..], &counters::cases_with_offloads(), &balanced::cases()].concat();
+    let mut on_gateway =
+        [&all[..], &counters::cases_with_offloads(), &counters::cases_between_nodes(), &balanced::cases()]
+            .concat();
     let mut trials = Vec::new();
     if datapath == Datapath::Ebpf {
         on_gateway.extend(counters::cases_for_programs());
-    } else {
-        on_gateway.extend(counters::cases_between_nodes());
     }
     trials.extend(on(Cni::Gateway, &on_gateway));
     trials.extend(on(Cni::Ovn, if wants_all_of_ovn() { &all } else { &few }));

@@ -103,7 +103,7 @@ async fn nothing_old_is_left(lab: &Lab, datapath: Datapath, old_programs: &BTree
         ensure!(layouts.lines().eq(wanted), "{} has pins under {layouts:?}", node.name());
     }
     let attached = attached_programs(lab)?;
-    // The fast path has three. The burst counter has two, on eBPF too, as each node has a load-balanced address.
+    // The fast path has three. The burst counter has two on these hooks.
     let each = if datapath == Datapath::Ebpf { 3 + 2 } else { 2 };
     ensure!(attached.len() == each * lab.nodes().len(), "the hooks have the programs {attached:?}");
     eventually("the kernel has freed the old programs", async || {

@@ -45,8 +45,10 @@ impl BurstMaps {
     }
 
     pub(crate) fn read(&self) -> Result<BTreeSet<Entry>> {
-        let segments =
-            self.segments.iter().map_ok(|(address, cpus)| Entry::Segments(address, cpus[0].holder));
+        let segments = self.segments.iter().map_ok(|(address, cpus)| {
+            let Segments { holder, has_fast_path, .. } = cpus[0];
+            Entry::Segments { address, holder, has_fast_path: has_fast_path != 0 }
+        });
         let hairpin = self.hairpin.keys().map_ok(|key| Entry::Hairpin(key.data(), key.prefix_len()));
         Ok(segments.chain(hairpin).try_collect()?)
     }
@@ -55,15 +57,19 @@ impl BurstMaps {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         for &entry in &changes.remove {
             match entry {
-                Entry::Segments(address, _) => self.segments.remove(&address)?,
+                Entry::Segments { address, .. } => self.segments.remove(&address)?,
                 Entry::Hairpin(address, bits) => self.hairpin.remove(&Key::new(bits, address))?,
                 _ => bail!("the burst counter has no map for {entry:?}"),
             }
         }
         for &entry in &changes.add {
             match entry {
-                Entry::Segments(address, holder) => {
-                    let zeroes = vec![Segments { holder, ..Segments::zeroed() }; cpus];
+                Entry::Segments { address, holder, has_fast_path } => {
+                    let zeroes =
+                        vec![
+                            Segments { holder, has_fast_path: has_fast_path.into(), ..Segments::zeroed() };
+                            cpus
+                        ];
                     self.segments.insert(address, PerCpuValues::try_from(zeroes)?, 0)?
                 }
                 Entry::Hairpin(address, bits) => self.hairpin.insert(&Key::new(bits, address), 0, 0)?,

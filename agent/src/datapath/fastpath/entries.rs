@@ -46,8 +46,12 @@ pub(crate) enum Entry {
     Prefix(Address, u32),
     Egress(EgressKey, layout::EgressRule),
     Backend(Address, layout::Backend),
-    /// The burst counter's entry for an address and its holder. Its only other kind is `Hairpin`.
-    Segments(Address, Tag),
+    /// The burst counter's entry for an address and its holder's mark. Its only other kind is `Hairpin`.
+    Segments {
+        address: Address,
+        holder: u32,
+        has_fast_path: bool,
+    },
 }
 
 const _: () = assert!(limits::EGRESS_RULES_PER_WORKLOAD == layout::EgressRule::PLACES as usize);
@@ -79,13 +83,8 @@ impl Entry {
 }
 
 /// What belongs to no backend.
-pub(in crate::datapath) fn shared(object: Object, datapath: Datapath, plan: &Plan) -> Vec<Entry> {
-    let is_idle = match object {
-        Object::FastPath => false,
-        Object::Bursts => datapath == Datapath::Ebpf && plan.attracted.is_empty(),
-        Object::Routed => plan.guests.is_empty(),
-    };
-    if is_idle {
+pub(in crate::datapath) fn shared(object: Object, plan: &Plan) -> Vec<Entry> {
+    if object == Object::Routed && plan.guests.is_empty() {
         return Vec::new();
     }
     let closed = if object == Object::Routed { &plan.ranges.closed[..] } else { &[] };
@@ -93,16 +92,15 @@ pub(in crate::datapath) fn shared(object: Object, datapath: Datapath, plan: &Pla
     let hairpin = hairpin.map(|(bits, address)| Entry::Hairpin(address, bits));
     if object == Object::Bursts {
         return hairpin
-            .chain(plan.attracted.iter().map(|(&address, &holder)| segments(address, holder)))
+            .chain(plan.attracted.iter().map(|(&address, &holder)| segments(address, holder, false)))
             .collect();
     }
     let uplinks = plan.ethernet_uplinks.iter().copied().map(Entry::Uplink);
     hairpin.chain(uplinks).chain(of_ranges(Tag::CLOSED, closed)).collect()
 }
 
-/// It has only the tag's mark, as nftables does.
-fn segments(address: IpAddr, holder: Tag) -> Entry {
-    Entry::Segments(address.into(), Tag(holder.mark().into()))
+fn segments(address: IpAddr, holder: Tag, has_fast_path: bool) -> Entry {
+    Entry::Segments { address: address.into(), holder: holder.mark(), has_fast_path }
 }
 
 pub(in crate::datapath) fn of_backend(object: Object, datapath: Datapath, backend: &Backend) -> Vec<Entry> {
@@ -111,9 +109,9 @@ pub(in crate::datapath) fn of_backend(object: Object, datapath: Datapath, backen
         Object::FastPath | Object::Routed => {
             bindings.flat_map(|binding| of_binding(binding, backend)).collect()
         }
-        // The fast path counts its own bursts.
-        Object::Bursts if datapath == Datapath::Ebpf => Vec::new(),
-        Object::Bursts => bindings.map(|it| segments(it.address, it.tag)).collect(),
+        Object::Bursts => {
+            bindings.map(|it| segments(it.address, it.tag, datapath == Datapath::Ebpf)).collect()
+        }
     }
 }
 

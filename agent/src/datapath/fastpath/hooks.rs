@@ -16,7 +16,6 @@ use aya::{
         tc::TcAttachOptions,
     },
 };
-use mooring_api::nat::Datapath;
 use mooring_ebpf::Program;
 use nix::{errno::Errno, libc};
 use tracing::info;
@@ -35,10 +34,10 @@ pub(crate) struct Hook {
 
 impl Hook {
     /// A node with no address has no hook, and so costs nothing.
-    pub(crate) fn of_plan(object: Object, datapath: Datapath, plan: &Plan, host: &Host) -> BTreeSet<Self> {
+    pub(crate) fn of_plan(object: Object, plan: &Plan, host: &Host) -> BTreeSet<Self> {
         let interfaces = match object {
             Object::FastPath => plan.backend_interfaces(),
-            Object::Bursts => burst_interfaces(datapath, plan),
+            Object::Bursts => &plan.backend_interfaces() | &plan.endpoint_interfaces,
             Object::Routed => plan.guests.keys().copied().collect(),
         };
         let at = |program| move |&interface| Self { program, interface };
@@ -99,15 +98,6 @@ impl Hook {
     fn from_pin_name(name: &str) -> Option<Self> {
         let (program, interface) = name.split_once('-')?;
         Some(Self { program: program.parse().ok()?, interface: interface.parse().ok()? })
-    }
-}
-
-/// Where the burst counter sees bursts delivered. The fast path counts its own, so beside it a node gets these
-/// hooks, for which every packet pays, only while it has a load-balanced address.
-fn burst_interfaces(datapath: Datapath, plan: &Plan) -> BTreeSet<Index> {
-    match datapath {
-        Datapath::Nftables => &plan.backend_interfaces() | &plan.endpoint_interfaces,
-        Datapath::Ebpf => plan.endpoint_interfaces.clone(),
     }
 }
 

@@ -154,7 +154,7 @@ impl PinnedMaps {
             Entry::Backend(address, it) => {
                 self.backends.insert(address, Backend { slot: table.serve(it.workload)?, ..it }, 0)?
             }
-            Entry::Segments(..) => bail!("the fast path has no map for {entry:?}"),
+            Entry::Segments { .. } => bail!("the fast path has no map for {entry:?}"),
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl PinnedMaps {
             Entry::Hint(index) => table.arrays.globals.hints.ours[usize::from(index)].set(0),
             Entry::Binding(address, _) => self.bindings.remove(&address)?,
             Entry::Backend(address, _) => self.backends.remove(&address)?,
-            Entry::Segments(..) => bail!("the fast path has no map for {entry:?}"),
+            Entry::Segments { .. } => bail!("the fast path has no map for {entry:?}"),
         }
         Ok(())
     }

@@ -27,7 +27,7 @@ impl Counter {
     pub(super) fn of_entry(entry: &Entry) -> Option<Self> {
         match *entry {
             Entry::Counters(tag) => Some(Self::Programs(tag.0)),
-            Entry::Segments(address, holder) => Some(Self::Bursts(address.into(), holder.mark())),
+            Entry::Segments { address, holder, .. } => Some(Self::Bursts(address.into(), holder)),
             _ => None,
         }
     }
