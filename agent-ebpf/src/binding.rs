@@ -33,7 +33,7 @@ impl Tag {
 
 /// A `bool` for which any byte is valid.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Flag(u8);
 
 impl Flag {
@@ -51,7 +51,7 @@ impl From<bool> for Flag {
 
 /// One public address as attached to one workload: its DNAT target and its filter.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Binding {
     /// Names this address with this holder. Flows carry it, so removing or
     /// replacing the binding ends them all in one write.
@@ -77,7 +77,7 @@ pub struct Binding {
 
 /// What a binding has in other maps.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Extras(u8);
 
 impl Extras {
@@ -118,7 +118,7 @@ impl Binding {
 
 /// One pod IP that holds public addresses.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Backend {
     pub workload: Tag,
     /// The primary, where new outbound flows leave from. If there is none, the address that drops count against.
@@ -150,7 +150,7 @@ impl Backend {
 
 /// What a filter does with some ports, in place of what it does with the others.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct PortRule {
     /// Names the [`Rule`]s that hold its clients. With [`Tag::NONE`], they are the filter's.
     pub sources: Tag,
@@ -161,7 +161,7 @@ pub struct PortRule {
 
 /// A backend's [`EgressRule`]s are tried in the order of their places.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct EgressKey {
     pub backend: Address,
     pub list: u16,
@@ -174,7 +174,7 @@ impl EgressKey {
 
 /// The new outbound flows that leave from one address.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct EgressRule {
     /// Names the [`Rule`]s that hold the peers. With [`Tag::NONE`], any peer matches.
     pub peers: Tag,
@@ -193,7 +193,7 @@ impl EgressRule {
 
 /// A key of the rules trie: a prefix of a filter's ports or of its clients' addresses.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Rule {
     filter: [u32; 2],
     /// An IP protocol, or `SOURCE`.

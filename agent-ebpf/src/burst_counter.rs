@@ -7,17 +7,17 @@
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, tcx_action_base::TCX_NEXT},
     macros::{classifier, map},
-    maps::{LpmTrie, LruHashMap, PerCpuHashMap, lpm_trie::Key},
+    maps::{HashMap, LpmTrie, LruHashMap, lpm_trie::Key},
     programs::TcContext,
 };
 use mooring_ebpf::{
-    Address, ByScope, MAX_ADDRESSES, Segments, Traffic,
+    Address, MAX_ADDRESSES, Segments, Shared, Traffic,
     headers::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ipv4, Ipv6, UDP_LEN, offset},
     protocol,
 };
 
 #[map]
-static SEGMENTS: PerCpuHashMap<Address, Segments> = PerCpuHashMap::pinned(MAX_ADDRESSES, BPF_F_NO_PREALLOC);
+static SEGMENTS: HashMap<Address, Counts> = HashMap::pinned(MAX_ADDRESSES, BPF_F_NO_PREALLOC);
 
 #[map]
 static INSIDE: LpmTrie<Address, u8> = LpmTrie::pinned(u32::MAX, 0);
@@ -30,7 +30,7 @@ static ARRIVALS: LruHashMap<Identity, Arrival> = LruHashMap::with_max_entries(16
 #[classifier]
 fn burst_arrives(context: TcContext) -> i32 {
     if let Some(Burst { identity, source, destination, .. }) = Burst::read(&context)
-        && scope(&destination, &source, |segments| &mut segments.inbound).is_some()
+        && Counts::of(&destination, &source).is_some()
     {
         // It fails only for want of memory.
         let _ = ARRIVALS.insert(identity, Arrival { client: source, public: destination, exit: 0 }, 0);
@@ -46,10 +46,10 @@ fn burst_delivered(context: TcContext) -> i32 {
         // kube-proxy's masquerade or hairpin SNAT may have replaced the client.
         && (*client == burst.source || is_inside(&burst.source))
         && (*exit == 0 || *exit == burst.interface)
-        && let Some(traffic) = scope(public, client, |segments| &mut segments.inbound)
+        && let Some(counts) = Counts::of(public, client)
     {
         *exit = burst.interface;
-        *traffic += burst.missed;
+        add(&counts.inbound, client, burst.missed);
     }
     TCX_NEXT
 }
@@ -57,9 +57,9 @@ fn burst_delivered(context: TcContext) -> i32 {
 #[classifier]
 fn burst_leaves(context: TcContext) -> i32 {
     if let Some(burst) = Burst::read(&context)
-        && let Some(traffic) = scope(&burst.source, &burst.destination, |segments| &mut segments.outbound)
+        && let Some(counts) = Counts::of(&burst.source, &burst.destination)
     {
-        *traffic += burst.missed;
+        add(&counts.outbound, &burst.destination, burst.missed);
     }
     TCX_NEXT
 }
@@ -140,20 +140,35 @@ fn is_inside(peer: &Address) -> bool {
     INSIDE.get(Key::new(128, *peer)).is_some()
 }
 
-/// Where the traffic between an address and a peer is counted, unless that is left to the fast path.
-#[inline(always)]
-fn scope(
-    public: &Address,
-    peer: &Address,
-    direction: fn(&mut Segments) -> &mut ByScope,
-) -> Option<&'static mut Traffic> {
-    // SAFETY: the value is this CPU's own, and nothing else runs here meanwhile.
-    let segments = unsafe { &mut *SEGMENTS.get_ptr_mut(public)? };
-    match (is_inside(peer), segments.has_fast_path) {
-        (true, _) => Some(&mut direction(segments).internal),
-        (false, 0) => Some(&mut direction(segments).external),
-        (false, _) => None,
+/// A `Segments`, as the programs of all CPUs see it at once.
+#[repr(C)]
+struct Counts {
+    holder: u32,
+    has_fast_path: u32,
+    inbound: ByScope,
+    outbound: ByScope,
+}
+
+/// Packets and bytes, with external peers and with internal ones.
+type ByScope = [[Shared<u64>; 2]; 2];
+
+const _: () = assert!(size_of::<Counts>() == size_of::<Segments>());
+
+impl Counts {
+    /// Those of an address, unless its traffic with this peer is left to the fast path.
+    #[inline(always)]
+    fn of(public: &Address, peer: &Address) -> Option<&'static Self> {
+        // SAFETY: the memory stays a `Counts` while the program runs, and only its `Shared` words change.
+        let counts = unsafe { SEGMENTS.get(public) }?;
+        (counts.has_fast_path == 0 || is_inside(peer)).then_some(counts)
     }
+}
+
+#[inline(always)]
+fn add(scopes: &ByScope, peer: &Address, missed: Traffic) {
+    let [packets, bytes] = &scopes[usize::from(is_inside(peer))];
+    packets.add(missed.packets.cast_signed());
+    bytes.add(missed.bytes.cast_signed());
 }
 
 /// Unreachable: the verifier refuses a program that could get here.

@@ -98,7 +98,7 @@ impl AddAssign for Traffic {
     }
 }
 
-/// What nftables has missed of one address's bursts, on one CPU.
+/// What nftables has missed of one address's bursts. They come seldom enough for all CPUs to share it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Segments {

@@ -35,7 +35,7 @@ pub use wire::*;
 /// Names the directory that holds the pinned maps and links.
 pub const LAYOUT: &str = "v2";
 /// The same for the burst counter.
-pub const BURSTS_LAYOUT: &str = "bursts-v2";
+pub const BURSTS_LAYOUT: &str = "bursts-v3";
 /// The same for routed addresses, whose programs have a second set of the same maps.
 pub const ROUTED_LAYOUT: &str = "routed-v2";
 

@@ -8,7 +8,7 @@ const SECOND: u64 = 1_000_000_000;
 
 /// What packets use, or how much of it an address may use in a second. As a limit, zero is none.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Amounts {
     pub bytes: u64,
     pub packets: u64,

@@ -37,7 +37,7 @@ impl Shared<u64> {
     }
 
     #[inline(always)]
-    pub(crate) fn add(&self, change: i64) {
+    pub fn add(&self, change: i64) {
         use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
         // SAFETY: the pointer is valid and aligned.
         unsafe { atomic_xadd::<u64, u64, { Relaxed }>(self.0.get(), change.cast_unsigned()) };
@@ -56,7 +56,7 @@ impl Shared<u64> {
         self.atomic().compare_exchange(old, new, SeqCst, SeqCst).is_ok()
     }
 
-    pub(crate) fn add(&self, change: i64) {
+    pub fn add(&self, change: i64) {
         self.atomic().fetch_add(change.cast_unsigned(), core::sync::atomic::Ordering::Relaxed);
     }
 }

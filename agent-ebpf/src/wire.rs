@@ -1,6 +1,9 @@
 //! Values in the byte order of the wire.
 
-use core::net::{IpAddr, Ipv6Addr};
+use core::{
+    hash::{Hash, Hasher},
+    net::{IpAddr, Ipv6Addr},
+};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -45,6 +48,12 @@ impl PartialEq for Address {
     }
 }
 
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
+
 impl From<IpAddr> for Address {
     fn from(address: IpAddr) -> Self {
         let mapped = match address {
@@ -63,7 +72,7 @@ impl From<Address> for IpAddr {
 
 /// A transport port or an echo identifier.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Port(pub u16);
 
 impl Port {

@@ -7,7 +7,7 @@ use crate::{Seconds, Shared, Tag};
 
 /// The index of a workload's [`Share`]. The agent gives it to another only once all its flows are gone.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Slot(pub u16);
 
 impl Slot {

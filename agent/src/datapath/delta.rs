@@ -1,7 +1,12 @@
 //! Tracks how a set in the kernel differs from the wanted one, so that a change costs only its own size.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::Hash,
+    mem,
+};
 
+use ahash::AHashMap;
 use educe::Educe;
 use itertools::Itertools;
 
@@ -23,24 +28,28 @@ impl<T> Changes<T> {
 #[educe(Default)]
 pub(super) struct Delta<T> {
     /// Each with how many times it is wanted, since addresses share some.
-    wanted: BTreeMap<T, usize>,
+    wanted: AHashMap<T, usize>,
     /// Whoever takes these out must write them, or else call `observe`.
     pub(super) pending: Changes<T>,
 }
 
-impl<T: Ord + Clone> Delta<T> {
+impl<T: Ord + Hash + Clone> Delta<T> {
     /// Wants `new` in place of `old`, which an earlier call had as its `new`.
     pub(super) fn replace(&mut self, old: Vec<T>, new: Vec<T>) {
         if old == new {
             return;
         }
+        let mut added = Vec::new();
         for item in new {
             let count = self.wanted.entry(item.clone()).or_default();
             *count += 1;
             if *count == 1 && !self.pending.remove.remove(&item) {
-                self.pending.add.insert(item);
+                added.push(item);
             }
         }
+        // A set is built at once far sooner than item by item.
+        let earlier = mem::replace(&mut self.pending.add, added.into_iter().collect());
+        self.pending.add.extend(earlier);
         for item in old {
             let Some(count) = self.wanted.get_mut(&item) else { continue };
             *count -= 1;

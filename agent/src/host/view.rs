@@ -209,9 +209,14 @@ impl Host {
     /// The routes that cover `address` in any table, the narrowest first, each with its prefix length.
     fn routes_over(&self, address: IpAddr) -> impl Iterator<Item = (u8, &ForeignRoute)> {
         // A prefix sorts after all that cover it, so none between it and the destination before it has a route.
-        let wider = |prefix: &IpNet| {
+        let wider = move |prefix: &IpNet| {
             let (earlier, _) = self.routes.range(..prefix).next_back()?;
-            successors(prefix.supernet(), IpNet::supernet).find(|wider| wider <= earlier)
+            let shared_bits = match (address, earlier.addr()) {
+                (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+                (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+                _ => return None,
+            };
+            Some(IpNet::new(address, earlier.prefix_len().min(shared_bits as u8)).ok()?.trunc())
         };
         successors(Some(IpNet::from(address)), wider).flat_map(|prefix| {
             self.routes.get(&prefix).into_iter().flatten().map(move |route| (prefix.prefix_len(), route))

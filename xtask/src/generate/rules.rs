@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
 use mooring_api::{Family, nat::Datapath};
-use mooring_ebpf::{EgressRule, FRAGMENTS_PER_SECOND, SNAP_LEN, TRACE_GROUP, ct_mark, mark, protocol};
+use mooring_ebpf::{
+    EgressRule, FRAGMENTS_PER_SECOND, MAX_ADDRESSES, SNAP_LEN, TRACE_GROUP, ct_mark, mark, protocol,
+};
 use sha2::{Digest, Sha256};
 use xshell::{Shell, cmd};
 
@@ -130,6 +132,7 @@ fn fill(template: &str, family: Family) -> String {
         .replace("$port_closed_mark", &ct_mark::PORT_CLOSED.to_string())
         .replace("$source_denied_mark", &ct_mark::SOURCE_DENIED.to_string())
         .replace("$ip", ip)
+        .replace("$addresses", &MAX_ADDRESSES.to_string())
         .replace("$addr", addr)
         .replace("$icmp", icmp)
         .replace("$errors", errors)

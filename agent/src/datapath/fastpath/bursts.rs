@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use aya::maps::{LpmTrie, MapData, PerCpuHashMap, PerCpuValues, lpm_trie::Key};
+use aya::maps::{HashMap, LpmTrie, MapData, lpm_trie::Key};
 use bytemuck::Zeroable;
 use itertools::Itertools;
 use mooring_api::inspect;
@@ -28,7 +28,7 @@ impl BurstCounter {
 }
 
 pub(crate) struct BurstMaps {
-    segments: PerCpuHashMap<MapData, Address, Segments>,
+    segments: HashMap<MapData, Address, Segments>,
     hairpin: LpmTrie<MapData, Address, u8>,
 }
 
@@ -45,8 +45,7 @@ impl BurstMaps {
     }
 
     pub(crate) fn read(&self) -> Result<BTreeSet<Entry>> {
-        let segments = self.segments.iter().map_ok(|(address, cpus)| {
-            let Segments { holder, has_fast_path, .. } = cpus[0];
+        let segments = self.segments.iter().map_ok(|(address, Segments { holder, has_fast_path, .. })| {
             Entry::Segments { address, holder, has_fast_path: has_fast_path != 0 }
         });
         let hairpin = self.hairpin.keys().map_ok(|key| Entry::Hairpin(key.data(), key.prefix_len()));
@@ -54,7 +53,6 @@ impl BurstMaps {
     }
 
     pub(crate) fn apply(&mut self, changes: &Changes<Entry>) -> Result<()> {
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         for &entry in &changes.remove {
             match entry {
                 Entry::Segments { address, .. } => self.segments.remove(&address)?,
@@ -66,11 +64,8 @@ impl BurstMaps {
             match entry {
                 Entry::Segments { address, holder, has_fast_path } => {
                     let zeroes =
-                        vec![
-                            Segments { holder, has_fast_path: has_fast_path.into(), ..Segments::zeroed() };
-                            cpus
-                        ];
-                    self.segments.insert(address, PerCpuValues::try_from(zeroes)?, 0)?
+                        Segments { holder, has_fast_path: has_fast_path.into(), ..Segments::zeroed() };
+                    self.segments.insert(address, zeroes, 0)?
                 }
                 Entry::Hairpin(address, bits) => self.hairpin.insert(&Key::new(bits, address), 0, 0)?,
                 _ => bail!("the burst counter has no map for {entry:?}"),
@@ -80,8 +75,8 @@ impl BurstMaps {
     }
 
     pub(crate) fn add_counts(&self, address: Address, total: &mut inspect::Counters) {
-        for cpu in self.segments.get(&address, 0).iter().flat_map(|values| values.iter()) {
-            for (paths, missed) in [(&mut total.inbound, cpu.inbound), (&mut total.outbound, cpu.outbound)] {
+        if let Ok(Segments { inbound, outbound, .. }) = self.segments.get(&address, 0) {
+            for (paths, missed) in [(&mut total.inbound, inbound), (&mut total.outbound, outbound)] {
                 paths.stack += traffic(missed.external);
                 paths.internal += traffic(missed.internal);
             }

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// One entry of a map that the agent fills. Each kind refers only to kinds before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Entry {
     /// A key of a trie, and how many of its bits count.
     Rule(Rule, u32),

@@ -20,7 +20,9 @@ use crate::{
 };
 
 /// The sets and maps that the agent fills. The files in `rules` give their types.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "snake_case")]
 pub(super) enum Set {
     #[strum(serialize = "internal")]
@@ -81,7 +83,7 @@ pub(super) const RANGE_SETS: [(Protocol, Set); 3] =
     [(Protocol::Tcp, Set::TcpRanges), (Protocol::Udp, Set::UdpRanges), (Protocol::Sctp, Set::SctpRanges)];
 
 /// One field of an element.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::From)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::From)]
 pub(super) enum Field {
     #[from(IpAddr, IpNet)]
     Net(IpNet),
@@ -97,7 +99,7 @@ impl Field {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Element {
     pub(super) family: Family,
     pub(super) set: Set,

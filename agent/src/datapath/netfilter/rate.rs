@@ -16,7 +16,7 @@ const COUNTS_BYTES: u16 = 4;
 const IS_INVERTED: u16 = 5;
 
 /// So many a second.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Rate {
     Bytes(u64),
     Packets(u64),
