@@ -2,7 +2,10 @@
 //!
 //! A tenant can stall that reconcile or orphan the Service, as it can with a route, and then switch its TLS off.
 
-use mooring_api::{Reason, keys::annotation};
+use mooring_api::{
+    Reason,
+    keys::{annotation, label},
+};
 
 use crate::{
     attachments::{gate, owned},
@@ -11,7 +14,7 @@ use crate::{
 };
 
 pub(crate) fn sweep(cx: &Context, service: &Row<Service>, plan: &mut Plan) {
-    if service.annotation(annotation::GUARDED).is_none() {
+    if service.annotation(annotation::GUARDED) != Some("true") || service.label(label::ATTACHMENT).is_none() {
         return;
     }
     let Some(attachment) = owned::keeper(cx, service, plan) else { return };
