@@ -14,6 +14,7 @@ pub(super) fn cases() -> Vec<Case> {
         a_pod_is_filtered_before_it_is_disguised,
         a_vm_is_filtered_on_its_primary,
         only_the_holders_node_translates,
+        the_rest_of_an_unknown_call_arrives_and_of_an_answer_does_not,
         an_outsider_cannot_pose_as_a_public_address,
     ]
 }
@@ -113,6 +114,17 @@ async fn only_the_holders_node_translates(stage: &Stage<'_>) -> Result<()> {
         "both nodes hold {address}"
     );
     Ok(())
+}
+
+/// The workload resets what arrives, which a caller needs and a migrating VM must be spared.
+async fn the_rest_of_an_unknown_call_arrives_and_of_an_answer_does_not(stage: &Stage<'_>) -> Result<()> {
+    let ((vm, [address]), pod) = (stage.vm([whole().primary()]).await?, stage.pod().await?);
+    let (near, far) = (pod.wire()?, vm.wire()?);
+    let rest = |(from, to)| Packet::tcp((pod.ip, from), (address, to), ACK);
+    for call in [(1024, 443), (50_000, 5432)] {
+        crosses(&near, &rest(call), &far).await?;
+    }
+    none_crosses(&near, &[(443, 2000), (5432, 50_000)].map(rest), &far).await
 }
 
 async fn an_outsider_cannot_pose_as_a_public_address(stage: &Stage<'_>) -> Result<()> {
