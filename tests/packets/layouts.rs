@@ -44,7 +44,7 @@ fn every_field_is_where_the_layout_v2_has_it() {
 }
 
 #[test]
-fn the_burst_counter_has_its_second_layout() {
+fn the_burst_counter_has_its_third_layout() {
     assert_eq!(BURSTS_LAYOUT, "bursts-v3");
     assert_layout!(Segments, 72, holder: 0, has_fast_path: 4, inbound: 8, outbound: 40);
     assert_layout!(ByScope, 32, external: 0, internal: 16);

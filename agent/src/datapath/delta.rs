@@ -48,8 +48,11 @@ impl<T: Ord + Hash + Clone> Delta<T> {
             }
         }
         // A set is built at once far sooner than item by item.
-        let earlier = mem::replace(&mut self.pending.add, added.into_iter().collect());
-        self.pending.add.extend(earlier);
+        let mut added: BTreeSet<_> = added.into_iter().collect();
+        if added.len() > self.pending.add.len() {
+            mem::swap(&mut added, &mut self.pending.add);
+        }
+        self.pending.add.extend(added);
         for item in old {
             let Some(count) = self.wanted.get_mut(&item) else { continue };
             *count -= 1;

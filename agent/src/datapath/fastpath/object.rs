@@ -23,7 +23,7 @@ pub(super) const PINS: &str = "/sys/fs/bpf/mooring";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Object {
     FastPath,
-    /// Beside either datapath. Beside the fast path it counts only load-balanced addresses.
+    /// Beside either datapath. It leaves to the fast path what that counts itself.
     Bursts,
     /// Beside either datapath, from the node's first routed address on. Its maps are like the fast path's.
     Routed,
