@@ -39,7 +39,8 @@ pub(crate) async fn run(rounds: usize) -> Result<Vec<Outcome>> {
             })
         });
         let sizes = HOOKS.into_iter().map(|(program, interface, side)| {
-            let bytes = ours.node.run(|| attached(interface, side)?.size_translated().context("no size"))?;
+            let bytes =
+                ours.node.run(|| attached(program, interface, side)?.size_translated().context("no size"))?;
             let variant = <&str>::from(program).into();
             anyhow::Ok(Measurement { variant, ours: vec![(bytes / 8).into()], ..Default::default() })
         });
@@ -52,15 +53,17 @@ pub(crate) async fn run(rounds: usize) -> Result<Vec<Outcome>> {
     .await
 }
 
-fn attached(interface: &str, side: TcAttachType) -> Result<ProgramInfo> {
-    SchedClassifier::query_tcx(interface, side)?.1.pop().context("no program is attached")
+fn attached(program: Program, interface: &str, side: TcAttachType) -> Result<ProgramInfo> {
+    let mut all = SchedClassifier::query_tcx(interface, side)?.1.into_iter();
+    all.find(|it| it.name_as_str() == Some(program.into())).context("the program is not attached")
 }
 
 /// Runs on the node, so that the program finds its routes.
 fn time(ours: &Contender, traffic: Traffic, rounds: usize) -> Result<Vec<f64>> {
     const INTERFACE: usize = 10;
     let (name, interface, side) = HOOKS[usize::from(traffic.direction == Direction::Out)];
-    let program = SchedClassifier::from_program_info(attached(interface, side)?, <&str>::from(name).into())?;
+    let program =
+        SchedClassifier::from_program_info(attached(name, interface, side)?, <&str>::from(name).into())?;
     let link = frames::link(ours.node, interface)?;
     let [packet, _] = traffic.packet(ours, 0);
     let frame = [frames::header(&link, &link, traffic.family), packet.bytes()].concat();
