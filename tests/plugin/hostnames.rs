@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use lab::{
-    Lab,
+    Lab, Part,
     cluster::{
         gateway_api::{API_VERSION, gateway, listener},
         objects::{Edit, object},
@@ -32,7 +32,9 @@ struct Scene<'a> {
 #[tokio::test(flavor = "multi_thread")]
 async fn hostnames_are_attached_explained_and_detached() -> Result<()> {
     let test = async |lab: &Lab| {
+        // The kinds come first: a running controller takes seconds to notice one, and `attach` would not wait.
         lab.install_gateway_api().await?;
+        lab.start(&Part::Controller).await?;
         for vm in ["tenant-a/web", "tenant-a/standby", "tenant-b/web"] {
             lab.vm(vm, "node-1").await?;
         }
@@ -52,7 +54,7 @@ async fn hostnames_are_attached_explained_and_detached() -> Result<()> {
         scene.an_applications_route_is_published().await.context("route")?;
         scene.detach_removes_the_route().await.context("detach")
     };
-    Lab::builder().nodes(1).run(test).await
+    Lab::builder().nodes(1).without_controller().run(test).await
 }
 
 /// The links of a chain, with the reason after any that has one.

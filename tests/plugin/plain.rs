@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use lab::{
-    Guest, Lab,
+    Guest, Lab, Part,
     cluster::objects::{self, Edit},
     eventually, manual,
     network::addresses::{CLIENT, PUBLIC},
@@ -23,7 +23,9 @@ struct Scene<'a> {
 #[tokio::test(flavor = "multi_thread")]
 async fn plain_vms_pods_and_services_get_addresses() -> Result<()> {
     let test = async |lab: &Lab| {
+        // The kinds come first: a running controller takes seconds to notice one, and `attach` would not wait.
         lab.install_kubevirt().await?;
+        lab.start(&Part::Controller).await?;
         let scene = Scene { lab, tenant: Plugin::of_tenant(lab, "default").await? };
         let shop = scene.the_readme_works_and_a_stopped_vm_keeps_its_address().await.context("README")?;
         scene.an_address_moves_between_all_kinds_with_its_dns_name(&shop).await.context("move")?;
@@ -31,7 +33,14 @@ async fn plain_vms_pods_and_services_get_addresses() -> Result<()> {
         scene.the_tenants_role_alone_shows_its_own_and_publishes_nothing_plain().await.context("role")
     };
     let values = format!("attachments.dnsAnnotations={{{HOSTNAME}}}");
-    Lab::builder().nodes(2).without_cozystack().without_default_class().set(values).run(test).await
+    Lab::builder()
+        .nodes(2)
+        .without_cozystack()
+        .without_controller()
+        .without_default_class()
+        .set(values)
+        .run(test)
+        .await
 }
 
 impl Scene<'_> {
