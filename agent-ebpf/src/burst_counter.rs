@@ -4,6 +4,8 @@
 #![no_std]
 #![no_main]
 
+use core::mem::offset_of;
+
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, tcx_action_base::TCX_NEXT},
     macros::{classifier, map},
@@ -152,7 +154,12 @@ struct Counts {
 /// Packets and bytes, with external peers and with internal ones.
 type ByScope = [[Shared<u64>; 2]; 2];
 
-const _: () = assert!(size_of::<Counts>() == size_of::<Segments>());
+const _: () = {
+    assert!(size_of::<Counts>() == size_of::<Segments>());
+    assert!(offset_of!(Counts, has_fast_path) == offset_of!(Segments, has_fast_path));
+    assert!(offset_of!(Counts, inbound) == offset_of!(Segments, inbound));
+    assert!(offset_of!(Counts, outbound) == offset_of!(Segments, outbound));
+};
 
 impl Counts {
     /// Those of an address, unless its traffic with this peer is left to the fast path.
