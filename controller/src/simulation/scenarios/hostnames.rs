@@ -167,6 +167,13 @@ scenarios! {
         s.patch(HttpRoute, &route, json!({ "metadata": { "ownerReferences": null } }));
         assert!(!s.exists(HttpRoute, &route));
 
+        // The new owner exists, so the garbage collector would leave the route.
+        let (route, mut s) = served();
+        let uid = s.get(Pod, "a/vm")["metadata"]["uid"].clone();
+        let owner = json!({ "apiVersion": "v1", "kind": "Pod", "name": "vm", "uid": uid, "controller": true });
+        s.patch(HttpRoute, &route, json!({ "metadata": { "ownerReferences": [owner] } }));
+        assert!(!s.exists(HttpRoute, &route));
+
         let (_, mut s) = served();
         s.patch(Attachment, "a/x", json!({ "metadata": { "finalizers": [STUCK] } }));
         s.delete(Attachment, "a/x");
