@@ -135,7 +135,12 @@ async fn publish_node(client: &Client, detector: &Detector, status: NATNodeStatu
             Api::all(client.clone()).create(&PostParams::default(), &report).await?;
         }
     }
-    let patch = Patch::Merge(json!({ "status": status }));
+    let mut patch = json!({ "status": status });
+    if status.other_addresses.is_empty() {
+        // This list is left out when empty, and a merge patch keeps what it does not name.
+        patch["status"]["otherAddresses"] = serde_json::Value::Null;
+    }
+    let patch = Patch::Merge(patch);
     detector.note_written(detector.api.patch_status(name, &PatchParams::default(), &patch).await?.meta());
     Ok(())
 }
