@@ -148,7 +148,8 @@ fn outcome(map: &NATMap, entry: &Entry, plan: &Plan, confirmation: &Confirmation
 /// Tenants read this, so errors that may name others' addresses stay on the NATNode.
 fn cause(address: IpAddr, confirmation: &Confirmation) -> &str {
     let text = address.to_string();
-    let names_it = |error: &&String| error.split([' ', '/']).any(|word| word.trim_end_matches(':') == text);
+    let is_address = |word: &str| word == text || word.strip_suffix(':') == Some(text.as_str());
+    let names_it = |error: &&String| error.split([' ', '/']).any(is_address);
     confirmation.errors.iter().find(names_it).map_or("see the problems of the node's NATNode", String::as_str)
 }
 
@@ -205,6 +206,14 @@ mod tests {
         assert_eq!(status.addresses[0].failure, None);
         assert!(status.addresses[1].failure.as_ref().unwrap().message.ends_with("203.0.113.10: full"));
         assert!(!condition::is_true(&status.conditions, PROGRAMMED));
+    }
+
+    #[test]
+    fn an_error_is_found_for_an_address_that_ends_in_colons() {
+        for error in ["cannot add the route to 2001:db8:7::/48: no", "cannot answer for 2001:db8:7::: full"] {
+            let confirmation = Confirmation { errors: vec![error.into()], ..Confirmation::default() };
+            assert_eq!(cause(ip("2001:db8:7::"), &confirmation), error);
+        }
     }
 
     #[test]
