@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use itertools::Itertools;
 use mooring_api::nat::NATNodeStatus;
 use parking_lot::Mutex;
 use prometheus::{
@@ -109,8 +110,10 @@ fn describe_traffic(registry: &Registry, accounts: &[Account]) -> Result<()> {
 fn describe_losses(registry: &Registry, losses: &Losses, desired: &Desired) -> Result<()> {
     let options = opts!("mooring_workload_flows_lost_total", "Flows evicted or refused for want of a share.");
     let lost = register_int_counter_vec_with_registry!(options, &["namespace", "workload"], registry)?;
+    // After a restore of etcd, a workload may have a kept NATMap beside the cluster's.
+    let workloads = desired.maps.values().map(|map| &map.spec.workload).unique_by(|&it| workload_tag(it));
     // From zero, or Prometheus would see no increase at the first loss.
-    for workload in desired.maps.values().map(|map| &map.spec.workload) {
+    for workload in workloads {
         let total = losses.totals.get(&workload_tag(workload)).copied().unwrap_or(0);
         lost.with_label_values(&[&workload.namespace, &workload.name]).inc_by(total);
     }
