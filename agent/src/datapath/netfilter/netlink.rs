@@ -19,8 +19,8 @@ use nix::{
 };
 use rtnetlink::{
     packet_core::{
-        NLA_HEADER_SIZE, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-        NlasIterator,
+        DefaultNla, Emitable, NLA_F_NESTED, NLA_HEADER_SIZE, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR,
+        NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
     },
     sys::{self, protocols::NETLINK_NETFILTER},
 };
@@ -189,6 +189,12 @@ impl<'a> Attributes<'a> {
     pub(super) fn u64(self, kind: u16) -> Option<u64> {
         self.bytes(kind).map(u64::from_be_bytes)
     }
+}
+
+pub(super) fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    DefaultNla::new(kind | NLA_F_NESTED, bytes)
 }
 
 pub(super) fn encode(

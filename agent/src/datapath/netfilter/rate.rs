@@ -1,9 +1,9 @@
 //! A set element's own `limit rate over`, in the kernel's form. The numbers are those of `nf_tables.h`.
 
 use netlink_packet_netfilter::nftables::SetElementAttribute;
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
+use rtnetlink::packet_core::DefaultNla;
 
-use super::netlink::Attributes;
+use super::netlink::{Attributes, nested};
 
 /// Of an element.
 pub(super) const EXPRESSION: u16 = 7;
@@ -47,10 +47,4 @@ impl Rate {
         let expression = [DefaultNla::new(NAME, b"limit\0".into()), nested(EXPRESSION_DATA, &limit)];
         SetElementAttribute::Other(nested(EXPRESSION, &expression))
     }
-}
-
-fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
-    let mut bytes = vec![0; attributes.buffer_len()];
-    attributes.emit(&mut bytes);
-    DefaultNla::new(kind | NLA_F_NESTED, bytes)
 }

@@ -7,10 +7,13 @@ use mooring_ebpf::protocol;
 use netlink_packet_netfilter::conntrack::{
     self as attribute, ConntrackAttribute, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status,
 };
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
+use rtnetlink::packet_core::{DefaultNla, NLA_F_NESTED};
 
 use super::{Connection, Tuple};
-use crate::datapath::netfilter::{netlink::Attributes, wire::address};
+use crate::datapath::netfilter::{
+    netlink::{Attributes, nested},
+    wire::address,
+};
 
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
@@ -180,10 +183,4 @@ fn nat(kind: u16, to: SocketAddr) -> ConntrackAttribute {
         (to.port() != 0).then(|| nested(PORTS, &[DefaultNla::new(PORT, to.port().to_be_bytes().into())])),
     );
     ConntrackAttribute::Other(nested(kind, &parts))
-}
-
-fn nested(kind: u16, parts: &[DefaultNla]) -> DefaultNla {
-    let mut bytes = vec![0; parts.buffer_len()];
-    parts.emit(&mut bytes);
-    DefaultNla::new(kind | NLA_F_NESTED, bytes)
 }
