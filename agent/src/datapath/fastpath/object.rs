@@ -62,6 +62,11 @@ impl Object {
         self.map_pin(Table::Bindings).exists()
     }
 
+    /// Those with a flow table that the node has now.
+    pub(crate) fn pinned_with_flows() -> impl Iterator<Item = Self> {
+        [Self::FastPath, Self::Routed].into_iter().filter(|object| object.is_pinned())
+    }
+
     pub(super) fn maps_directory(self) -> PathBuf {
         self.directory().join("maps")
     }

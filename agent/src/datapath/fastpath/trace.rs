@@ -20,8 +20,7 @@ pub(crate) struct TraceRings(Vec<RingBuf<MapData>>);
 impl TraceRings {
     /// Those of the programs that the node has now.
     pub(crate) fn open() -> Result<Self> {
-        let objects = [Object::FastPath, Object::Routed].into_iter().filter(|object| object.is_pinned());
-        objects.map(|object| object.open(Table::Trace)).collect::<Result<_>>().map(Self)
+        Object::pinned_with_flows().map(|object| object.open(Table::Trace)).collect::<Result<_>>().map(Self)
     }
 
     pub(crate) fn drain(&mut self, trace: &mut Trace) -> Result<()> {

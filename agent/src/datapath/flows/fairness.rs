@@ -153,7 +153,7 @@ impl Enforcer {
 
 fn losses_in_ebpf() -> Result<BTreeMap<Tag, u64>> {
     let mut totals = BTreeMap::new();
-    for object in [Object::FastPath, Object::Routed].into_iter().filter(|it| it.is_pinned()) {
+    for object in Object::pinned_with_flows() {
         for (workload, lost) in FlowTable::open(object)?.losses().filter(|&(_, lost)| lost > 0) {
             *totals.entry(workload).or_default() += lost;
         }

@@ -89,9 +89,8 @@ struct Maps {
 
 impl Maps {
     fn open() -> Result<Self> {
-        let pinned = [Object::FastPath, Object::Routed].into_iter().filter(|object| object.is_pinned());
         Ok(Self {
-            programs: pinned.map(PinnedMaps::open).try_collect()?,
+            programs: Object::pinned_with_flows().map(PinnedMaps::open).try_collect()?,
             bursts: BurstMaps::are_pinned().then(BurstMaps::open).transpose()?,
         })
     }
