@@ -192,9 +192,9 @@ impl Engine {
         if self.is_busy(now) || self.queue.wake_next_in_turn().is_some() { RESYNC_STEP } else { RESYNC_PAUSE }
     }
 
-    /// When `next` will have more to do even if nothing changes.
+    /// When `next` will have more to do even if nothing changes. Never, until every kind is listed.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        self.queue.deadline()
+        self.queue.deadline().filter(|_| self.awaited.is_empty())
     }
 
     pub(crate) fn observe(&mut self, kind: Kind, change: Change, now: Timestamp) {
