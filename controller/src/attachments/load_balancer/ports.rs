@@ -91,5 +91,5 @@ fn aim(entry: &mut PortRule, offered: &[ServicePort]) -> Result<(), String> {
 }
 
 fn range(port: &ServicePort) -> Option<PortRange> {
-    format!("{}/{}", port.protocol.as_deref().unwrap_or("TCP"), port.port).parse().ok()
+    PortRange::try_from(port).ok()
 }
