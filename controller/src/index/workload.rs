@@ -257,23 +257,19 @@ impl Index {
     }
 
     /// The running pods of a namespace that have a label.
-    pub(crate) fn pods_labelled<'a>(
+    pub(crate) fn pods_labelled<'a, 'b>(
         &'a self,
-        namespace: &'a str,
+        namespace: &'b str,
         (key, value): (&str, &str),
-    ) -> impl Iterator<Item = &'a Row<Pod>> + use<'a> {
+    ) -> impl Iterator<Item = &'a Row<Pod>> + use<'a, 'b> {
         let pods = self.pods.linked(&Link::Labels(label_print(namespace, key, value)));
         pods.filter(move |pod| pod.meta.key.namespace() == namespace)
     }
 
     /// The running pods of the VM of this name.
     pub(crate) fn launchers_of(&self, vm: &Key) -> Vec<&Row<Pod>> {
-        let launchers = |vmi: &'_ Row<Vmi>| {
-            let labelled =
-                self.pods.linked(&Link::Labels(label_print(vm.namespace(), LAUNCHER_LABEL, &vmi.meta.uid)));
-            labelled.filter(|pod| pod.meta.key.namespace() == vm.namespace()).collect()
-        };
-        self.vmis.get(vm).map(launchers).unwrap_or_default()
+        let Some(vmi) = self.vmis.get(vm) else { return Vec::new() };
+        self.pods_labelled(vm.namespace(), (LAUNCHER_LABEL, vmi.meta.uid.as_str())).collect()
     }
 
     pub(crate) fn running_pod(&self, key: &Key) -> Vec<&Row<Pod>> {
