@@ -42,7 +42,7 @@ pub(crate) struct Settings {
     pub internal_ranges: Vec<IpNet>,
     /// Where unreserved addresses of delegated Services may lie; by default anywhere. May be repeated.
     #[arg(long = "foreign-range", value_name = "CIDR", value_parser = parse_cidr)]
-    pub foreign_ranges: Vec<IpNet>,
+    foreign_ranges: Vec<IpNet>,
     /// A namespace in which Cilium's agents may run. Tenants must not write there. May be repeated.
     #[arg(long = "cilium-namespace", value_name = "NAME", default_values = cilium::NAMESPACES)]
     pub cilium_namespaces: Vec<String>,

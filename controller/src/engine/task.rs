@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stage {
+pub(super) enum Stage {
     Attachments,
     Ledger,
     Provisioners,
@@ -24,7 +24,7 @@ pub(crate) enum Stage {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Task {
+pub(super) enum Task {
     /// One stage reconciles one object.
     Object(Stage, Kind, Key),
     /// The NATMaps of one workload.
@@ -40,7 +40,7 @@ pub(crate) enum Task {
 
 impl Task {
     /// The tasks that no object starts.
-    pub(crate) fn singletons(settings: &Settings) -> impl Iterator<Item = Self> + use<> {
+    pub(super) fn singletons(settings: &Settings) -> impl Iterator<Item = Self> + use<> {
         use placement::config::List::*;
         let lists = [Internal, Problems, Restore, Routed, NodeAddresses, Served, SuspendedPods, Blackholes];
         let lists = settings.placement.then_some(lists.map(Self::NatConfig));
@@ -48,7 +48,7 @@ impl Task {
     }
 
     /// The tasks that a new object starts.
-    pub(crate) fn started_by(kind: Kind, key: &Key, index: &Index, settings: &Settings) -> Vec<Self> {
+    pub(super) fn started_by(kind: Kind, key: &Key, index: &Index, settings: &Settings) -> Vec<Self> {
         use Stage::*;
         let stages: &[Stage] = match kind {
             Kind::Attachment | Kind::HttpRoute | Kind::TlsRoute | Kind::TcpRoute => &[Attachments],
@@ -73,7 +73,7 @@ impl Task {
     }
 
     /// The namespace that the task works for. An address counts as its claim's.
-    pub(crate) fn namespace<'a>(&'a self, index: &'a Index) -> &'a str {
+    pub(super) fn namespace<'a>(&'a self, index: &'a Index) -> &'a str {
         match self {
             Self::Object(_, Kind::Address, key) => {
                 index.addresses.get(key).and_then(|address| address.claim.as_ref()).map_or("", Key::namespace)
@@ -86,7 +86,7 @@ impl Task {
     }
 
     /// The span that names this task in the log, from its decision to its last write.
-    pub(crate) fn span(&self) -> Span {
+    pub(super) fn span(&self) -> Span {
         match self {
             Self::Object(stage, kind, key) => debug_span!("reconcile", ?stage, ?kind, object = %key),
             Self::Workload(it) => {
@@ -98,7 +98,7 @@ impl Task {
     }
 
     /// Decides what to write. `nominees` are the Services that last chose this task's workload.
-    pub(crate) fn reconcile(&self, cx: &Context, nominees: &[Key], plan: &mut Plan) -> Subject {
+    pub(super) fn reconcile(&self, cx: &Context, nominees: &[Key], plan: &mut Plan) -> Subject {
         match self {
             Self::Object(stage, kind, key) => {
                 reconcile_object(cx, *stage, *kind, key, plan).unwrap_or(Subject::Gone)

@@ -50,7 +50,7 @@ pub(super) fn has_room(cx: &Context, class: &Row<Class>, namespace: &str, more: 
 }
 
 /// Whether the namespace could hold the addresses that this claim and its older ones record and lack.
-pub(crate) fn covers_record(cx: &Context, class: &Row<Class>, claim: &Row<Claim>) -> bool {
+pub(super) fn covers_record(cx: &Context, class: &Row<Class>, claim: &Row<Claim>) -> bool {
     let namespace = claim.meta.key.namespace();
     let is_ahead =
         |other: &&Row<Claim>| !other.recorded.is_empty() && other.meta.seniority() < claim.meta.seniority();
@@ -60,7 +60,7 @@ pub(crate) fn covers_record(cx: &Context, class: &Row<Class>, claim: &Row<Claim>
 }
 
 /// Whether the claim may draw `wanted` addresses, of which `new` are not its namespace's resting ones.
-pub(crate) fn allow(
+pub(super) fn allow(
     cx: &Context,
     class: &Row<Class>,
     claim: &Row<Claim>,

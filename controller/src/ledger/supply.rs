@@ -20,7 +20,7 @@ use crate::{
 const AWAITED_LIMIT: usize = 4;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Supply<'a> {
+pub(super) enum Supply<'a> {
     /// An address that the claim's own namespace has given up.
     Resting(&'a Row<Address>),
     Available(&'a Row<Address>),
