@@ -165,7 +165,8 @@ fn is_below(namespace: &Namespace, tenant: &str) -> bool {
     namespace.labels().contains_key(&format!("{}{tenant}", label::TENANT))
 }
 
-/// A sub-tenant that was suspended in its own right keeps that suspension through its ancestor's.
+/// A sub-tenant that was suspended in its own right keeps that suspension through its ancestor's, and so do
+/// the tenants below it, whichever of the two came first.
 fn of_tenant(namespaces: &[Namespace], tenant: &str, order: Option<Order>) -> Result<Change> {
     let own = named(namespaces, tenant)?;
     let is_suspended_ancestor = |other: &&Namespace| {
@@ -177,8 +178,8 @@ fn of_tenant(namespaces: &[Namespace], tenant: &str, order: Option<Order>) -> Re
         bail!("{tenant} belongs to {}, which is suspended; resume that first", ancestor.name_any());
     }
     let follows = |other: &&Namespace| match other.labels().get(label::SUSPENDED) {
-        Some(cause) => cause == tenant,
-        None => order.is_some() && is_below(other, tenant),
+        Some(cause) if cause == tenant => true,
+        cause => order.is_some() && is_below(other, tenant) && cause.is_none_or(|it| is_below(own, it)),
     };
     let below = namespaces.iter().filter(|other| other.name_any() != tenant).filter(follows);
     let all = [own].into_iter().chain(below).collect_vec();
@@ -253,6 +254,24 @@ mod tests {
         assert_eq!(changed(Some("a"), None), "namespace a, namespace a-1");
         let both = [namespace("a", Some("a")), namespace("a-2", Some("a-2"))];
         assert!(of_tenant(&both, "a-2", None).is_err_and(|it| it.to_string().contains("resume that first")));
+    }
+
+    #[test]
+    fn a_sub_tenants_suspension_takes_those_below_it_over_from_its_ancestors() {
+        let namespace = |line: &[&str], cause: &str| -> Namespace {
+            let mut labels: Value = line.iter().map(|it| (format!("{}{it}", label::TENANT), "")).collect();
+            labels[label::SUSPENDED] = cause.into();
+            serde_json::from_value(json!({ "metadata": { "name": line.last(), "labels": labels } })).unwrap()
+        };
+        let all = [
+            namespace(&["a"], "a"),
+            namespace(&["a", "b"], "a"),
+            namespace(&["a", "b", "c"], "a"),
+            namespace(&["a", "b", "d"], "d"),
+            namespace(&["a", "e"], "a"),
+        ];
+        let change = of_tenant(&all, "b", Some(Order { reason: "spam", blackhole: false })).unwrap();
+        assert_eq!(change.steps.into_iter().map(|(name, _)| name).join(", "), "namespace b, namespace c");
     }
 
     #[test]
