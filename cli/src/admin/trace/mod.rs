@@ -132,6 +132,9 @@ fn print(packet: &TracedPacket, output: Output) -> Result<()> {
     let summary = summary::of(&packet.bytes.0);
     let mut data = json!(packet);
     data["summary"] = summary.as_str().into();
+    if output.is_yaml() {
+        output::line("---")?;
+    }
     output.show(&data, || {
         let time = packet.time.strftime("%H:%M:%S%.6fZ");
         output::line(&format!("{time}  {summary}, {} bytes  {}", packet.length, verdict(packet)))
