@@ -28,7 +28,6 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(200);
-/// The token that the agent is shown lasts ten minutes.
 const LONGEST: Duration = Duration::from_secs(9 * 60);
 const READY_WITHIN: Duration = Duration::from_secs(30);
 
