@@ -11,13 +11,13 @@ use mooring_api::{
     condition,
     keys::annotation,
     nat::NATNode,
-    range::{Range, parse_address},
+    range::Range,
     routed::Allocation,
 };
 use serde_json::{Value, json};
 
 use crate::{
-    admin::{classes::Class, path},
+    admin::{classes::Class, explain::shown_by, path},
     change::{Action, Step},
     holding,
 };
@@ -309,9 +309,7 @@ impl Planner<'_> {
     fn check_no_service_has_it(&self) -> Result<()> {
         let range = Range::from(self.address.net());
         for service in self.ledger.services.iter().filter(|it| !holding::is_placeholder(it)) {
-            let listed = service.spec.iter().flat_map(|spec| spec.external_ips.iter().flatten());
-            let mut ips = listed.filter_map(|ip| parse_address(ip).ok()).chain(holding::shown(service));
-            if let Some(ip) = ips.find(|&ip| range.contains(ip)) {
+            if let Some(ip) = shown_by(service).find(|&ip| range.contains(ip)) {
                 bail!(
                     "Service {} has {ip}; take it from there, or reserve it for that Service with adopt",
                     path(service)
