@@ -29,7 +29,7 @@ use crate::{
 /// A class with its ranges, which are unknown if someone else's provisioner serves it.
 pub(super) struct Class {
     pub(super) object: IPAddressClass,
-    pub(super) blocks: Vec<Block>,
+    blocks: Vec<Block>,
     /// The same before `exclude`.
     pub(super) listed: Vec<Block>,
     prefix_length: Option<u8>,

@@ -34,32 +34,32 @@ pub(crate) struct History {
 /// What the cluster knows of one address's holders, and what it may have missed.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct AddressHistory {
-    pub(crate) address: Allocation,
+pub(super) struct AddressHistory {
+    address: Allocation,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) at: Option<Period>,
+    pub(super) at: Option<Period>,
     /// Oldest first.
-    pub(crate) records: Vec<Entry>,
+    pub(super) records: Vec<Entry>,
     /// The summaries that may stand for further records.
-    pub(crate) dropped: Vec<Dropped>,
+    dropped: Vec<Dropped>,
     /// When no controller recorded. The last reaches to now if none does.
-    pub(crate) gaps: Vec<Gap>,
-    pub(crate) recorded_since: Timestamp,
-    pub(crate) recorded_until: Timestamp,
-    pub(crate) retention_days: u16,
+    gaps: Vec<Gap>,
+    recorded_since: Timestamp,
+    recorded_until: Timestamp,
+    retention_days: u16,
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Entry {
+pub(super) struct Entry {
     #[serde(flatten)]
-    pub(crate) record: Record,
+    pub(super) record: Record,
     /// Whether it held the address at the time asked for, wherever within their bounds its ends lie.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) certain: Option<bool>,
+    pub(super) certain: Option<bool>,
 }
 
 /// Reads the history of an address, or with `at` the part of it that touches that time.
-pub(crate) async fn read(
+pub(super) async fn read(
     cluster: &Cluster,
     address: Allocation,
     at: Option<Period>,
@@ -132,7 +132,7 @@ impl AddressHistory {
     }
 
     /// Why the records may not be the whole truth, in sentences.
-    pub(crate) fn caveats(&self) -> Vec<String> {
+    pub(super) fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
         if self.at.is_none_or(|at| at.start < self.recorded_since) {
             caveats.push(format!(

@@ -13,7 +13,7 @@ mod finding;
 #[cfg(test)]
 mod fixtures;
 mod flows;
-pub(crate) mod history;
+mod history;
 mod node;
 mod preflight;
 mod resume;
