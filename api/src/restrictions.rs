@@ -87,10 +87,18 @@ impl TryFrom<Quantity> for Rate {
     fn try_from(quantity: Quantity) -> Result<Self, Self::Error> {
         let number = match quantity {
             Quantity::Number(number) => Some(number),
-            Quantity::Text(text) => text.parse().ok().map(|ByteSize(number)| number),
+            Quantity::Text(text) => parse_quantity(&text),
         };
         number.and_then(Self::new).ok_or("a rate is a quantity from 1 to 100G")
     }
+}
+
+/// `ByteSize` reads only the suffix, since it rounds down and would take 4.1M for 4099999.
+fn parse_quantity(text: &str) -> Option<u64> {
+    let suffix = text.trim_start_matches(|it: char| it.is_ascii_digit() || it == '.');
+    let number = text.strip_suffix(suffix)?.parse::<f64>().ok()?;
+    let ByteSize(unit) = format!("1{suffix}").parse::<ByteSize>().ok()?;
+    Some((number * unit as f64).round() as u64)
 }
 
 /// What one address has in place of its class's settings.
@@ -121,6 +129,7 @@ mod tests {
             (json!(1500), "1500"),
             (json!("2000"), "2k"),
             (json!("2.5G"), "2500M"),
+            (json!("4.1M"), "4100k"),
             (json!("1Ki"), "1024"),
             (json!("100G"), "100G"),
             (json!(40_000_000_000_u64), "40G"),
