@@ -6,8 +6,9 @@ use tracing_subscriber::EnvFilter;
 const QUIET: &str = "hyper_util=warn,kube_client::client=error,kube_runtime=warn,rustls=warn,tower=warn,netlink=error,aya=warn";
 
 pub fn start_logging() {
-    let filter = std::env::var("RUST_LOG").map(|wanted| EnvFilter::try_new(format!("{QUIET},{wanted}")));
-    let filter = filter.ok().and_then(Result::ok).unwrap_or_else(|| format!("{QUIET},info").into());
+    let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.trim().is_empty());
+    let filter = wanted.and_then(|wanted| EnvFilter::try_new(format!("{QUIET},{wanted}")).ok());
+    let filter = filter.unwrap_or_else(|| format!("{QUIET},info").into());
     let log = tracing_subscriber::fmt().json().with_span_list(false).with_writer(std::io::stderr);
     log.with_env_filter(filter).init();
 }
