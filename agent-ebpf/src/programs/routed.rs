@@ -102,7 +102,7 @@ pub(crate) fn from_guest(skb: &Skb) -> Option<Verdict> {
             if binding.pod != skb.interface() {
                 return Some(finish(skb, packet, binding, Err(Reason::Spoofed)));
             }
-            // A copy of the binding starts with no next hop, so this is done a few times a second and not for each packet.
+            // A copy of the binding has no next hop until a packet takes the shared route. Later packets skip this.
             if hop.mtu == 0 {
                 guest_link::hear(skb, binding.tag);
             }
