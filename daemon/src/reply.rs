@@ -45,7 +45,7 @@ pub enum Refusal {
     TooMany,
     #[error("cannot check the token now")]
     CannotCheck,
-    /// This and the next are only for an authenticated client, since the text may reveal internals.
+    /// This and the next show their text to the client, so it may reveal internals only to an authenticated one.
     #[error("{0}")]
     BadQuery(String),
     #[error("{0:#}")]
