@@ -26,13 +26,5 @@ spec:
       message: an agent may write only its own node's objects, with a token bound to its pod
       reason: Forbidden
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: {{ $agent }}-own-node
-  labels:
-    {{- include "mooring.labels" . | nindent 4 }}
-spec:
-  policyName: {{ $agent }}-own-node
-  validationActions: [Deny]
+{{ include "mooring.binding" (dict "root" . "name" "agent-own-node" "spec" (dict "validationActions" (list "Deny"))) }}
 {{- end }}

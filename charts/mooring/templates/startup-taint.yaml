@@ -49,13 +49,5 @@ spec:
         && object.spec.?{{ . }} == oldObject.spec.?{{ . }}
         {{- end }}
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: {{ $name }}
-  labels:
-    {{- include "mooring.labels" . | nindent 4 }}
-spec:
-  policyName: {{ $name }}
-  validationActions: [Deny]
+{{ include "mooring.binding" (dict "root" . "name" "agent-startup-taint" "spec" (dict "validationActions" (list "Deny"))) }}
 {{- end }}
