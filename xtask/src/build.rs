@@ -1,7 +1,8 @@
 //! Builds the binaries and the eBPF objects.
 
 use std::{
-    env, fs,
+    env,
+    fs::{self, File},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
@@ -29,10 +30,12 @@ pub(crate) fn everything() -> Result<()> {
 }
 
 pub(crate) fn binaries(sh: &Shell) -> Result<()> {
+    let lock = lock_objects()?;
     // The agent embeds these.
     ebpf_cargo(sh, "build").arg("--bins").run()?;
     install("mooring-bursts", &paths::bursts_object())?;
     install("mooring-ebpf", &paths::ebpf_object())?;
+    drop(lock);
     Ok(host_cargo(sh, "build").args(BINARIES.map(|name| format!("--bin={name}"))).run()?)
 }
 
@@ -52,6 +55,7 @@ pub(crate) fn crds_cargo<'a>(sh: &'a Shell, subcommand: &str) -> Cmd<'a> {
 
 /// Builds the eBPF objects that only tests and benchmarks use.
 pub(crate) fn test_objects(sh: &Shell) -> Result<()> {
+    let _lock = lock_objects()?;
     ebpf_cargo(sh, "build").arg("--examples").run()?;
     for name in ["bystander", "rewrite_only"] {
         install(&format!("examples/{name}"), &paths::test_object(name))?;
@@ -59,6 +63,14 @@ pub(crate) fn test_objects(sh: &Shell) -> Result<()> {
     // The same programs in other instructions, as an upgrade would bring.
     ebpf_cargo(sh, "rustc").args(["--bin", "mooring-ebpf", "--", "-Copt-level=2"]).run()?;
     install("mooring-ebpf", &paths::test_object("rebuilt"))
+}
+
+/// Cargo leaves both builds of `mooring-ebpf` at one path, and its own lock ends before [`install`] reads that.
+fn lock_objects() -> Result<File> {
+    fs::create_dir_all(paths::target())?;
+    let lock = File::create(paths::target().join("bpf.lock"))?;
+    lock.lock()?;
+    Ok(lock)
 }
 
 /// Leaves an equal object alone, so that the agent is not rebuilt. Ends with a rename, so that a
