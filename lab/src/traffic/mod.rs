@@ -180,11 +180,7 @@ async fn is_dropped<T>(attempt: impl Future<Output = Result<T>>) -> Result<()> {
 }
 
 pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    within(ANSWER, work).await
-}
-
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(limit, work).await.context("no answer")?
+    timeout(ANSWER, work).await.context("no answer")?
 }
 
 /// An open TCP connection, or a connected UDP socket that has had an answer.
@@ -205,10 +201,6 @@ impl Flow {
 
     /// Sends `size` random bytes, which must come back from the same server, seeing the same peer.
     pub async fn echo(&mut self, size: usize) -> Result<()> {
-        self.echo_within(ANSWER, size).await
-    }
-
-    async fn echo_within(&mut self, limit: Duration, size: usize) -> Result<()> {
         // A prime length, so that no misplaced segment can match by chance.
         let mut pattern = [0u8; 4099];
         rand::fill(&mut pattern[..size.min(4099)]);
@@ -229,7 +221,7 @@ impl Flow {
             }
             Ok(())
         };
-        let answer = within(limit, exchange).await;
+        let answer = in_time(exchange).await;
         answer.with_context(|| format!("{size} bytes on the open flow {}", self.what))
     }
 
