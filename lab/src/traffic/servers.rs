@@ -3,7 +3,7 @@
 use std::{
     fs,
     path::Path,
-    process::{Child, Command, Stdio},
+    process::{Command, Stdio},
 };
 
 use anyhow::Result;
@@ -12,22 +12,15 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    Host,
+    Host, Process,
     cluster::objects::{Edit, named},
     eventually, paths,
 };
 
 /// It ends when this is dropped.
 pub struct Daemon {
-    process: Child,
+    _process: Process,
     folder: TempDir,
-}
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        _ = self.process.kill();
-        _ = self.process.wait();
-    }
 }
 
 /// Who opens FTP's data connection.
@@ -70,7 +63,7 @@ impl Daemon {
         fs::write(format!("{path}/nginx.conf"), config + "}")?;
         let mut nginx = unpacked(host, "usr/sbin/nginx");
         nginx.args(["-e", "stderr", "-c", &format!("{path}/nginx.conf")]);
-        Self { process: host.spawn(&mut nginx)?, folder }.listening(host, sites[0].1).await
+        Self { _process: host.spawn(&mut nginx)?.into(), folder }.listening(host, sites[0].1).await
     }
 
     /// What curl on `client` gets from `address`, if that shows the certificate of `name`.
@@ -108,7 +101,7 @@ impl Daemon {
         ]);
         let folder = TempDir::new()?;
         traefik.stdin(Stdio::null()).stdout(fs::File::create(folder.path().join("log"))?);
-        Self { process: host.spawn(&mut traefik)?, folder }.listening(host, ports[0]).await
+        Self { _process: host.spawn(&mut traefik)?.into(), folder }.listening(host, ports[0]).await
     }
 
     /// What Traefik has logged.
@@ -141,7 +134,7 @@ impl Daemon {
         let mut sshd = host.command("unshare");
         sshd.envs(unpacked(host, "").get_envs().filter_map(|(name, value)| Some((name, value?))));
         sshd.args(["--mount", "sh", "-c", &script]);
-        Self { process: host.spawn(&mut sshd)?, folder }.listening(host, 22).await
+        Self { _process: host.spawn(&mut sshd)?.into(), folder }.listening(host, 22).await
     }
 
     /// Logs in from `client`, and gives what the server says of the connection: both addresses, each with its port.
@@ -186,7 +179,7 @@ impl Daemon {
         fs::write(format!("{path}/config"), config.replace(' ', "\n"))?;
         let mut vsftpd = unpacked(host, "usr/sbin/vsftpd");
         vsftpd.arg(format!("{path}/config"));
-        Self { process: host.spawn(&mut vsftpd)?, folder }.listening(host, 21).await
+        Self { _process: host.spawn(&mut vsftpd)?.into(), folder }.listening(host, 21).await
     }
 
     /// Downloads a file with curl. In IPv4 each side dials the very address that the other names.
