@@ -78,7 +78,7 @@ pub fn attachment(namespace: &str, vm: &str, name: &str, load_balancer: Value) -
 pub fn plain_attachment(id: &str, kind: &str, name: &str, load_balancer: Value) -> Value {
     let group = if kind == "VirtualMachine" { "kubevirt.io" } else { "" };
     let spec = json!({"applicationRef": {"group": group, "kind": kind, "name": name}, "loadBalancer": load_balancer});
-    object("local.sdn.cozystack.io/v1alpha1", "EndpointAttachment", id, spec)
+    object(API_VERSION, "EndpointAttachment", id, spec)
 }
 
 /// A LoadBalancer Service for port 80 of the pods labelled `app=web`.

@@ -25,7 +25,7 @@ use crate::{
 pub(crate) const POD_LINK: &str = "eth0-nic";
 const BRIDGE: &str = "k6t-eth0";
 /// From which KubeVirt's DHCP server answers.
-const BRIDGE_IP: &str = "169.254.75.10/32";
+pub(crate) const BRIDGE_IP: &str = "169.254.75.10/32";
 
 /// What lies between a guest and its node.
 #[derive(Clone)]

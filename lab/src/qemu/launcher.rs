@@ -9,6 +9,7 @@ use tempfile::TempDir;
 use super::{Kernel, Root, tap_card};
 use crate::{
     Guest, Process,
+    fakes::binding::BRIDGE_IP,
     network::{
         addresses::PODS,
         fabric::bridge,
@@ -17,8 +18,6 @@ use crate::{
 };
 
 const MEGABYTES: u32 = 160;
-/// From which KubeVirt's DHCP server answers.
-const BRIDGE_IP: &str = "169.254.75.10/32";
 
 /// A guest with a virtio driver and [`Root::add_server`].
 pub struct Image {
