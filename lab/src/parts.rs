@@ -143,7 +143,7 @@ impl Lab {
         Ok(())
     }
 
-    pub(crate) async fn launch(&self, part: &Part) -> Result<()> {
+    async fn launch(&self, part: &Part) -> Result<()> {
         ensure!(self.pid(part).is_err(), "{part} is running already");
         let admin = &self.admin_host;
         let child = match part {

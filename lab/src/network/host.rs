@@ -154,7 +154,7 @@ impl Host {
         self.run(|| Ok(fs::read_to_string(format!("/sys/class/net/{interface}/address"))?.trim().into()))
     }
 
-    pub fn mtu(&self, interface: &str) -> Result<u16> {
+    pub(crate) fn mtu(&self, interface: &str) -> Result<u16> {
         self.run(|| Ok(fs::read_to_string(format!("/sys/class/net/{interface}/mtu"))?.trim().parse()?))
     }
 

@@ -67,7 +67,7 @@ impl Central {
     }
 
     /// Waits until every chassis that has ever connected has the flows for all changes so far.
-    pub fn sync(&self) -> Result<()> {
+    pub(crate) fn sync(&self) -> Result<()> {
         self.nbctl("--wait=hv sync").map(drop)
     }
 
@@ -114,7 +114,7 @@ impl Central {
 
     /// Makes a port's outside traffic leave by another node. Kube-OVN does so as soon as a
     /// migration's target pod has a node.
-    pub fn move_egress(&self, port: &LogicalPort, from: &str, to: &str) -> Result<()> {
+    pub(crate) fn move_egress(&self, port: &LogicalPort, from: &str, to: &str) -> Result<()> {
         self.nbctl(&format!(
             "--id=@port get logical_switch_port {} -- remove port_group {} ports @port -- add port_group {} ports @port",
             port.name(),
@@ -125,7 +125,7 @@ impl Central {
     }
 
     /// Lets a second node bind the port. It stays shut there until the guest sends a RARP.
-    pub fn begin_migration(&self, port: &LogicalPort, from: &str, to: &str) -> Result<()> {
+    pub(crate) fn begin_migration(&self, port: &LogicalPort, from: &str, to: &str) -> Result<()> {
         let options = format!("requested-chassis={from},{to} activation-strategy=rarp");
         self.nbctl(&format!("lsp-set-options {} {options}", port.name())).map(drop)
     }

@@ -34,7 +34,7 @@ impl Chassis {
     }
 
     /// The addresses of its `ovn0`.
-    pub fn ovn0(&self) -> Dual<IpAddr> {
+    pub(crate) fn ovn0(&self) -> Dual<IpAddr> {
         JOIN.host(10 + u32::from(self.number))
     }
 
@@ -97,7 +97,7 @@ impl LogicalPort {
     }
 
     /// The arguments of `ovs-vsctl` that bind it to a veth or a tap of the node.
-    pub fn attach(&self, interface: &str) -> String {
+    pub(crate) fn attach(&self, interface: &str) -> String {
         format!(
             "--may-exist add-port br-int {interface} -- set interface {interface} external_ids:iface-id={}",
             self.name

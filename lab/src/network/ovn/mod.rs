@@ -27,7 +27,7 @@ use crate::{
 pub const MTU: u16 = 1400;
 
 /// Runs `ovs-vsctl` on one of the lab's nodes, with arguments as a shell takes them.
-pub fn vsctl(node: &Host, arguments: &str) -> Result<String> {
+pub(crate) fn vsctl(node: &Host, arguments: &str) -> Result<String> {
     control(node, "ovs-vsctl", arguments)
 }
 
