@@ -15,13 +15,11 @@ use mooring_api::nat::Datapath;
 use mooring_ebpf::{BURSTS_LAYOUT, LAYOUT};
 
 use self::{objects::Snapshot, tenants::Tenants, traffic::Connections};
-use crate::{build, setup};
+use crate::build;
 
 pub(crate) async fn run(only: Option<Datapath>) -> Result<()> {
     let sh = build::shell()?;
     build::everything()?;
-    // The released agent runs it.
-    setup::debian_packages(&sh, &[("nft", "nftables")])?;
     let released = released::folder(&sh)?;
     for datapath in only.map_or(vec![Datapath::Ebpf, Datapath::Nftables], |it| vec![it]) {
         // The pod network's daemon would delete the released agent's routes.
