@@ -111,7 +111,7 @@ impl Lab {
         self.admin_host.exec(&[&["kubectl"], arguments].concat())
     }
 
-    /// The API server as the user `tenant` sees it, who holds the role `admin` in `namespace`.
+    /// The API server as the user `tenant-of-NAMESPACE` sees it, who holds the role `admin` in `namespace`.
     /// Makes the namespace if it is missing.
     pub async fn tenant(&self, namespace: &str) -> Result<Cluster> {
         let (user, rbac) = (format!("tenant-of-{namespace}"), "rbac.authorization.k8s.io");
@@ -171,7 +171,7 @@ impl Node {
         LAN.host(10 + u32::from(self.number))
     }
 
-    /// Its podCIDRs.
+    /// The ranges of its pods' IPs. Under Cilium and Calico, its Node's `podCIDRs` are others.
     pub fn pods(&self) -> Dual<IpNet> {
         addresses::pods_of(self.number)
     }

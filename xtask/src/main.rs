@@ -109,7 +109,7 @@ enum Task {
     Build,
     /// Pack the image, the chart and the kubectl plugin into target/dist
     Release(release::Options),
-    /// Write the chart's CRDs and docs/reference.md from the code
+    /// Write the chart's CRDs and docs/reference.md from the code, and compile the nftables rules
     Generate {
         /// Write nothing, and fail if a file is stale
         #[arg(long)]
