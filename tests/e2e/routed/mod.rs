@@ -47,11 +47,11 @@ pub(crate) fn trials(datapath: Datapath) -> Vec<Trial> {
         return shared.for_each_family(&pick(&cases, CORE));
     }
     let product = venue(Seating::Product, Ipv4Only, 2);
-    let (each_family, in_ipv6, once) =
-        (isolation::cases_on_own_node(), prefixes::cases_on_own_node(), restarts::cases());
-    let own_nodes = venue(Seating::OwnNode, Ipv4Only, 2 * each_family.len() + in_ipv6.len() + once.len());
+    let (each_family, in_ipv6) = (isolation::cases_on_own_node(), prefixes::cases_on_own_node());
+    let own_nodes = venue(Seating::OwnNode, Ipv4Only, 2 * each_family.len() + in_ipv6.len());
     [
-        own_nodes.once(&once),
+        // It stops the API server, so it needs a lab of its own.
+        venue(Seating::OwnNode, Ipv4Only, 1).once(&restarts::cases()),
         own_nodes.for_each_family(&each_family),
         own_nodes.in_ipv6(&in_ipv6),
         product.for_each_family(&tenants::cases()),
