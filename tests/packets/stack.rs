@@ -10,7 +10,7 @@ const LIMIT: u32 = 399;
 const GRAIN: u32 = 32;
 const FRAME_POINTER: u8 = 10;
 
-fn server(code: &[bpf_insn], at: usize) -> Option<usize> {
+fn callee(code: &[bpf_insn], at: usize) -> Option<usize> {
     const CALL: u8 = 0x85;
     let is_local_call = code[at].code == CALL && code[at].src_reg() == 1;
     is_local_call.then(|| (at + 1).strict_add_signed(code[at].imm as isize))
@@ -31,8 +31,8 @@ fn reach(code: &[bpf_insn], at: usize) -> i32 {
 fn deepest_chain(code: &[bpf_insn], starts: &BTreeSet<usize>, start: usize) -> u32 {
     let body = start..starts.range(start + 1..).next().copied().unwrap_or(code.len());
     let frame = body.clone().map(|at| reach(code, at)).fold(1, i32::max).unsigned_abs();
-    let servers: BTreeSet<_> = body.filter_map(|at| server(code, at)).collect();
-    let below = servers.into_iter().map(|server| deepest_chain(code, starts, server)).max();
+    let callees: BTreeSet<_> = body.filter_map(|at| callee(code, at)).collect();
+    let below = callees.into_iter().map(|callee| deepest_chain(code, starts, callee)).max();
     frame.next_multiple_of(GRAIN) + below.unwrap_or(0)
 }
 
@@ -48,7 +48,7 @@ fn fits_the_stack(file: &Path) {
     assert!(!object.programs.is_empty());
     for (name, program) in &object.programs {
         let code = &object.functions[&program.function_key()].instructions;
-        let starts = (0..code.len()).filter_map(|at| server(code, at)).collect();
+        let starts = (0..code.len()).filter_map(|at| callee(code, at)).collect();
         let depth = deepest_chain(code, &starts, 0);
         println!("{name}: {depth} bytes");
         assert!((2 * GRAIN..=LIMIT).contains(&depth), "{name} needs {depth} bytes of stack");
