@@ -6,6 +6,7 @@ use lab::{
     cluster::objects::{Edit, class},
     eventually,
 };
+use mooring_api::address::IPAddress;
 use serde_json::json;
 
 use crate::plugin::Plugin;
@@ -54,6 +55,7 @@ async fn a_tenant_is_led_to_configure_its_routed_addresses() -> Result<()> {
         admin.ok(&format!("backup > {FILE}"))?;
         tenant.says(0, &format!("detach {PREFIX} --release"), PREFIX)?;
         eventually("the addresses have gone", async || {
+            ensure!(lab.admin.list::<IPAddress>().await?.is_empty(), "one is still in the ledger");
             admin.says(4, &format!("explain {INSIDE}"), "Unknown")
         })
         .await?;
