@@ -21,7 +21,8 @@ pub(crate) async fn no_filter_is_lost_whoever_comes_first(lab: &Lab) -> Result<(
     reader.follow(PAGE, "Leave the kinds to Cozystack").await?;
     let arguments = lab.kubectl(&["get", "deployments", "--all-namespaces", "-ojsonpath={..args}"])?;
     ensure!(arguments.contains("--attachments=false") && arguments.contains("--ledger=false"), "{arguments}");
-    ensure!(!admin.shell("kubectl mooring preflight")?.out.contains("ForeignCRD"));
+    let run = admin.shell("kubectl mooring preflight")?;
+    ensure!(matches!(run.status, Some(0 | 4)) && !run.out.contains("ForeignCRD"), "{run:?}");
     install_upstreams(lab).context("upstream cannot upgrade its own")?;
 
     reader.follow(PAGE, "Take the kinds over").await?;
