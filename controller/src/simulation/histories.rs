@@ -179,7 +179,7 @@ impl History {
             0..6 => store.add(Kind::Claim, &id, json!({ "spec": { "family": family } })),
             6 => store.add(Kind::Service, &id, user_of(claim)),
             7 | 8 => store.add(Kind::Service, &id, delegated(user_of(claim))),
-            9 => store.add(Kind::Attachment, &id, attachment(json!({ "method": "WholeIP" }))),
+            9 => store.add(Kind::Attachment, &id, whole_ip()),
             10 => store.add(
                 Kind::Attachment,
                 &id,

@@ -419,7 +419,7 @@ scenarios!(
 
     fn a_restored_attachment_adopts_its_minted_claim_even_if_that_comes_later() {
         let mut s = Scene::attached();
-        let claim = format!("a/{}", s.get(Attachment, "a/x")["status"]["claimName"].as_str().unwrap());
+        let claim = s.claim_of("a/x");
         s.store.patch(Claim, &key(&claim), &json!({ "metadata": { "ownerReferences": null } }));
         let claim_backup = s.store.back_up_and_delete(Claim, &key(&claim)).unwrap();
         let backup = s.store.back_up_and_delete(Attachment, &key("a/x")).unwrap();

@@ -154,7 +154,7 @@ scenarios!(
 
     fn shrinking_or_breaking_a_class_takes_nothing_that_is_in_use() {
         let mut s = Scene::new();
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         let before = s.map().clone();
         for edit in [json!({ "addresses": ["192.0.2.0/24"] }), json!({ "addresses": ["nonsense"] })] {
             s.patch(Class, "public", parameters(edit));
@@ -177,7 +177,7 @@ scenarios!(
         let mut s = Scene::new();
         let only_a = json!({ "namespaceSelector": { "matchLabels": { "tenant": "a" } }, "maxAddresses": 1 });
         s.patch(Class, "public", json!({ "spec": { "allowances": [only_a] } }));
-        s.add(Attachment, "b/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "b/x", whole_ip());
         s.says(Attachment, "b/x", "Provisioned", NotEntitled, "ask an admin");
         s.add(Claim, "a/dual", json!({ "spec": { "family": "Dual" } }));
         s.says(Claim, "a/dual", "Bound", AllowanceExhausted, "may hold 1");

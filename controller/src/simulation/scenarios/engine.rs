@@ -34,12 +34,12 @@ fn cost_among(others: u8) -> (usize, usize) {
         s.store.add(Pod, &id, pod(&name, &node, &[&format!("10.245.{n}.2")]));
         let own =
             json!({ "spec": { "applicationRef": { "name": name }, "endpoint": { "serviceName": name } } });
-        s.store.add(Attachment, &id, merged(attachment(json!({ "method": "WholeIP" })), own));
+        s.store.add(Attachment, &id, merged(whole_ip(), own));
     }
     s.settle();
     s.pass(100);
     let before = (s.controller.decisions, s.controller.requests);
-    s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+    s.add(Attachment, "a/x", whole_ip());
     assert!(s.all(Attachment).iter().all(|attachment| attachment["status"]["phase"] == "Attached"));
     s.add(
         Node,
@@ -57,7 +57,7 @@ scenarios!(
 
     fn a_change_that_concerns_nobody_is_no_reason_to_decide_anything() {
         let mut s = Scene::new();
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         s.add(Service, "a/foreign", merged(load_balancer(), showing("192.0.2.7")));
         s.pass(100);
         let before = s.controller.decisions;
@@ -179,7 +179,7 @@ scenarios!(
 
     fn switching_a_provisioner_off_or_losing_fluxs_crd_takes_no_address() {
         let mut s = Scene::new();
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         s.store.patch(Release, &key("a/vm"), &json!({ "metadata": { "labels": null } }));
         s.controller = Controller::start(&settings("--provisioner=metallb"), &s.store);
         s.controller.engine.observe(Release, Change::Unserved, s.store.now);

@@ -178,7 +178,7 @@ scenarios!(
     fn a_suspension_outlives_the_claim() {
         let mut s = Scene::new();
         s.patch(Class, "public", json!({ "spec": { "reclaimPolicy": "Delete" } }));
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         s.patch(Address, FIRST, annotations(json!({ annotation::SUSPENDED: "abuse" })));
         s.delete(Attachment, "a/x");
         assert_eq!((s.phase(Address, FIRST), s.all(Claim).len()), ("Released", 0));
@@ -188,7 +188,7 @@ scenarios!(
 
     fn every_change_of_holder_is_recorded() {
         let mut s = Scene::new();
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         let claim = s.all(Claim)[0]["metadata"].clone();
         s.delete(Attachment, "a/x");
         let records = json!(s.controller.engine.records);

@@ -201,9 +201,9 @@ scenarios!(
 
     fn an_attachment_waits_for_the_allocator() {
         let mut s = with_pool();
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         s.says(Attachment, "a/x", "Provisioned", WaitingForAddress, "192.0.2.1");
-        let service = format!("a/{}", s.get(Attachment, "a/x")["status"]["serviceName"].as_str().unwrap());
+        let service = s.rendered("a/x").unwrap();
         s.patch(Service, &service, showing("192.0.2.1"));
         assert!(s.phase(Attachment, "a/x") == "Attached" && s.map()["addresses"][0]["announce"] == "None");
     }

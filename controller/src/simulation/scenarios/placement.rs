@@ -194,7 +194,7 @@ scenarios!(
 
     fn another_namespace_waits_for_the_old_node_however_long_it_takes() {
         let mut s = Scene::new();
-        s.add(Attachment, "a/x", attachment(json!({ "method": "WholeIP" })));
+        s.add(Attachment, "a/x", whole_ip());
         s.add(Service, "a/web", foreign("192.0.2.7"));
         s.has_agents = false;
         s.delete(Attachment, "a/x");
@@ -236,7 +236,7 @@ scenarios!(
     fn a_suspended_primary_stays_the_primary() {
         let mut s = Scene::new();
         for name in ["a/x", "a/y"] {
-            s.add(Attachment, name, attachment(json!({ "method": "WholeIP" })));
+            s.add(Attachment, name, whole_ip());
         }
         s.patch(Address, "ip-203-0-113-1", annotations(json!({ annotation::SUSPENDED: "abuse" })));
         s.says(Attachment, "a/x", "Programmed", Suspended, "abuse");
