@@ -135,12 +135,7 @@ async fn publish_node(client: &Client, detector: &Detector, status: NATNodeStatu
             Api::all(client.clone()).create(&PostParams::default(), &report).await?;
         }
     }
-    let mut patch = json!({ "status": status });
-    if status.other_addresses.is_empty() {
-        // This list is left out when empty, and a merge patch keeps what it does not name.
-        patch["status"]["otherAddresses"] = serde_json::Value::Null;
-    }
-    let patch = Patch::Merge(patch);
+    let patch = Patch::Merge(json!({ "status": status }));
     detector.note_written(detector.api.patch_status(name, &PatchParams::default(), &patch).await?.meta());
     Ok(())
 }

@@ -62,7 +62,7 @@ pub struct NATNodeStatus {
     /// The agent's Pod, whose proxy leads to that port.
     pub pod: Option<PodRef>,
     /// The node's addresses outside the cluster's own ranges, while the cluster has a routed class.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     #[schemars(with = "Vec<String>", length(max = NATNode::MAX_OTHER_ADDRESSES))]
     pub other_addresses: Vec<IpAddr>,
     /// Addresses of the classes' ranges that the node's network already uses.
@@ -124,5 +124,23 @@ pub struct Problem {
 impl Problem {
     pub fn new(reason: &str, message: impl Into<String>) -> Self {
         Self { reason: reason.into(), message: message.into() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The agent writes it by a merge patch, which keeps the old value of a field that is left out.
+    #[test]
+    fn an_empty_status_names_every_field() {
+        let least = json!({"version": "", "datapath": "ebpf", "datapathReason": "", "addresses": 0, "maxAddresses": 0});
+        let written = json!(serde_json::from_value::<NATNodeStatus>(least).unwrap());
+        let schema = json!(schemars::schema_for!(NATNodeStatus));
+        for field in schema["properties"].as_object().unwrap().keys() {
+            assert!(written.get(field).is_some(), "{field}");
+        }
     }
 }

@@ -100,6 +100,7 @@ spec:
                 description: Whether the agent has noticed a later restore than that.
                 type: boolean
               otherAddresses:
+                default: []
                 description: >-
                   The node's addresses outside the cluster's own ranges, while the cluster has a
                   routed class.
