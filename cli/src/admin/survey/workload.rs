@@ -30,8 +30,8 @@ impl Version {
 pub(super) struct Workload {
     metadata: ObjectMeta,
     pod: PodSpec,
-    /// Known even of a Deployment that is scaled to zero.
-    service_account: String,
+    /// A Deployment that is scaled to zero is no neighbour, but its settings still tell how it is installed.
+    runs: bool,
 }
 
 impl From<DaemonSet> for Workload {
@@ -49,9 +49,7 @@ impl From<Deployment> for Workload {
 
 impl Workload {
     fn new(metadata: ObjectMeta, pod: Option<PodSpec>, runs: bool) -> Self {
-        let account = pod.as_ref().and_then(|pod| pod.service_account_name.clone());
-        let service_account = account.unwrap_or_else(|| "default".into());
-        Self { metadata, pod: pod.filter(|_| runs).unwrap_or_default(), service_account }
+        Self { metadata, pod: pod.unwrap_or_default(), runs }
     }
 
     /// Whether an admin has put it there. A tenant can copy a neighbour's names, labels and image,
@@ -61,7 +59,7 @@ impl Workload {
         self.namespace() == "kube-system"
             || subjects.any(|it| {
                 it.kind == "ServiceAccount"
-                    && it.name == self.service_account
+                    && it.name == self.pod.service_account_name.as_deref().unwrap_or("default")
                     && it.namespace.as_deref() == Some(self.namespace())
             })
     }
@@ -75,7 +73,7 @@ impl Workload {
     }
 
     pub(super) fn is_on_host_network(&self) -> bool {
-        self.pod.host_network == Some(true)
+        self.runs && self.pod.host_network == Some(true)
     }
 
     pub(super) fn is_moorings_controller(&self) -> bool {
@@ -85,7 +83,8 @@ impl Workload {
 
     /// Whether it runs, and it or its image has this name. A release's name may change the first, and a mirror the second.
     pub(super) fn is_named(&self, name: &str) -> bool {
-        self.image().is_some_and(|(image, _)| image == name || self.metadata.name.as_deref() == Some(name))
+        let is_it = |(image, _)| image == name || self.metadata.name.as_deref() == Some(name);
+        self.runs && self.image().is_some_and(is_it)
     }
 
     pub(super) fn image_version(&self) -> Option<Version> {
@@ -129,5 +128,21 @@ pub(super) fn some_of(names: &[String]) -> String {
     match names.len().saturating_sub(SHOWN) {
         0 => shown,
         more => format!("{shown} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_deployment_that_is_scaled_to_zero_keeps_its_flags_and_is_no_neighbour() {
+        let pod = json!({"containers": [{"name": "a", "image": "a:1.0", "args": ["--ledger=true"]}]});
+        let spec = json!({"replicas": 0, "selector": {}, "template": {"spec": pod}});
+        let workload = Workload::from(serde_json::from_value::<Deployment>(json!({"spec": spec})).unwrap());
+        assert_eq!(workload.flag("ledger").collect_vec(), ["true"]);
+        assert!(!workload.is_named("a"));
     }
 }
