@@ -1,6 +1,6 @@
 //! The connection to the API server, chosen as kubectl chooses it.
 
-use std::{env, fmt::Debug, path::PathBuf, time::Duration};
+use std::{env, fmt::Debug, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use kube::{
@@ -67,8 +67,7 @@ impl Connection {
         // An agent that is down shows as a 503, which is an answer and not worth minutes of retries.
         config.default_retry = false;
         let chosen_namespace = self.namespace.filter(|_| !self.all_namespaces);
-        let server = config.cluster_url.host().unwrap_or_default().into();
-        Ok(Cluster { client: config.try_into()?, server, chosen_namespace })
+        Ok(Cluster { client: config.clone().try_into()?, config: Arc::new(config), chosen_namespace })
     }
 }
 
@@ -94,8 +93,8 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Kind for 
 #[derive(Clone)]
 pub(crate) struct Cluster {
     pub(crate) client: Client,
-    /// The API server's host.
-    pub(crate) server: String,
+    /// What the client was made from.
+    pub(crate) config: Arc<Config>,
     /// What `--namespace` says.
     pub(crate) chosen_namespace: Option<String>,
 }

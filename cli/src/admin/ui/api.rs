@@ -43,7 +43,7 @@ impl<'a> Api<'a> {
         let tenant = (*scope == Scope::Namespace).then(|| cluster.namespace());
         let kernels = nodes::Kernels { cluster, agents, meter };
         match path {
-            "/api/session" => Ok(json!({ "server": cluster.server, "tenant": tenant })),
+            "/api/session" => Ok(json!({ "server": cluster.config.cluster_url.host(), "tenant": tenant })),
             "/api/overview" => Ok(overview(&*snapshots.get().await?)),
             "/api/addresses" => {
                 let snapshot = snapshots.get().await?;

@@ -99,16 +99,17 @@ struct Refusal {
 impl Prometheus {
     /// The user's credentials go only to the API server.
     pub(super) fn open(location: Location, cluster: &Cluster) -> Result<Self> {
-        Ok(match location {
-            Location::Service(path) => Self { client: cluster.client.clone(), path },
+        let (mut config, path) = match location {
+            Location::Service(path) => (Config::clone(&cluster.config), path),
             Location::Url(url) => {
                 let mut config = Config::new(url);
                 config.proxy_url = proxy::choose(&config.cluster_url, None, |name| env::var(name).ok())?;
-                config.read_timeout = Some(TIMEOUT);
-                config.default_retry = false;
-                Self { client: config.try_into()?, path: String::new() }
+                (config, String::new())
             }
-        })
+        };
+        config.read_timeout = Some(TIMEOUT);
+        config.default_retry = false;
+        Ok(Self { client: config.try_into()?, path })
     }
 
     /// The values must be counts.
