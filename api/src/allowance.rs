@@ -34,7 +34,7 @@ pub struct IPAddressAllowanceSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 0))]
     pub max_addresses: Option<u32>,
-    /// The lowest of the released addresses that the namespace's next claims take again.
+    /// The lowest of the released addresses that the namespace's next claims take again, unless held or suspended.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = IPAddressAllowance::MAX_RESTING))]
     pub resting: Vec<Resting>,

@@ -44,6 +44,9 @@ pub(crate) struct GoDuration;
     "rule": "self.contains('*') || (self.trim() + (self.trim().endsWith('.') ? '' : '.')).matches('^([a-zA-Z0-9]([-a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])+$')",
     "message": "must be a DNS name such as shop.example.org, in punycode if it is not ASCII",
 }, {
+    "rule": "self.trim().size() <= 253 || self.endsWith('.')",
+    "message": "may have at most 253 characters",
+}, {
     "rule": "(self.trim() + '..').lowerAscii().replace('...', '..') == (oldSelf.trim() + '..').lowerAscii().replace('...', '..')",
     "message": "hostname is immutable: create another attachment",
 }]))]

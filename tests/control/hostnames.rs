@@ -183,6 +183,8 @@ impl Scene<'_> {
             ensure!(self.refusal(&self.a, theft, HostnameNotAllowed).await?.contains("under a.example"));
         }
         self.a.refuses(on_gateway("a/all", "HTTP", "*.example"), "hostname").await?;
+        let long = format!("{}ab", "a.".repeat(126));
+        self.a.refuses(on_gateway("a/long", "HTTP", &long), "at most 253").await?;
         self.a.refuses(on_gateway("a/db", "TLSPassthrough", VAULT), "immutable").await?;
         let route = object(gateway_api::API_VERSION, "HTTPRoute", "a/own", json!({ "hostnames": [SITE] }));
         self.a.refuses(route, "forbidden").await?;

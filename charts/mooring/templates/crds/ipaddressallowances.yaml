@@ -60,7 +60,7 @@ spec:
               resting:
                 description: >-
                   The lowest of the released addresses that the namespace's next claims take
-                  again.
+                  again, unless held or suspended.
                 items:
                   properties:
                     address:
