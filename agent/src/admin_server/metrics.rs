@@ -157,3 +157,20 @@ fn describe_flow_tables(registry: &Registry) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::fixtures::map;
+
+    #[test]
+    fn a_workload_with_two_natmaps_has_its_lost_flows_counted_once() {
+        let map = Arc::new(map("a", "10.244.0.5", []));
+        let losses = Losses { totals: [(workload_tag(&map.spec.workload), 7)].into(), ..Losses::default() };
+        let maps = ["a", "a*"].map(|name| (name.to_owned(), map.clone())).into();
+        let registry = Registry::new();
+        describe_losses(&registry, &losses, &Desired { maps, ..Desired::default() }).unwrap();
+        let text = prometheus::TextEncoder::new().encode_to_string(&registry.gather()).unwrap();
+        assert!(text.ends_with("} 7\n"), "{text}");
+    }
+}

@@ -63,5 +63,18 @@ async fn tshark_reads_each_verdict_and_the_node_is_left_as_it_was(stage: &Stage<
         eventually("the trace has ended", async || (!logs()?).then_some(()).context("the rules still log"))
             .await?;
     }
+
+    let output = tempfile::NamedTempFile::new()?;
+    let mut command = admin.command("kubectl");
+    command.args(["mooring", "trace", &untraced.to_string(), "--count=2", "--output=yaml"]);
+    let mut trace =
+        admin.spawn(command.stdin(Stdio::null()).stdout(output.reopen()?).stderr(Stdio::null()))?;
+    eventually("two packets are traced", async || {
+        bystander.call(Transport::Tcp, (untraced, OPEN)).await?;
+        trace.try_wait()?.context("the trace goes on")
+    })
+    .await?;
+    let yaml = std::fs::read_to_string(output)?;
+    ensure!(yaml.lines().filter(|line| *line == "---").count() == 2, "not two documents: {yaml}");
     Ok(())
 }

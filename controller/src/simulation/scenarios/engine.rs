@@ -177,6 +177,15 @@ scenarios!(
         assert_eq!(s.controller.engine.events, []);
     }
 
+    fn no_timer_wakes_the_loop_while_the_kinds_are_listed_again() {
+        let mut s = Scene::new();
+        s.store.refuses = Some(Claim);
+        s.add(Attachment, "a/x", whole_ip());
+        assert!(s.controller.engine.deadline().is_some());
+        s.controller.start_over(&s.store);
+        assert_eq!(s.controller.engine.deadline(), None);
+    }
+
     fn switching_a_provisioner_off_or_losing_fluxs_crd_takes_no_address() {
         let mut s = Scene::new();
         s.add(Attachment, "a/x", whole_ip());
