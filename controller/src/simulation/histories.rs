@@ -136,6 +136,7 @@ impl History {
         let check = &mut |store: &Store| self.promises.check(store);
         for request in &self.strays {
             self.store.perform(request);
+            check(&self.store);
         }
         for Flight { controller, job, reply } in self.flights {
             let controller = &mut self.controllers[controller];
@@ -251,7 +252,12 @@ impl History {
                 self.store.accept_routes();
             }
             15..20 => self.store.pass(1),
-            20 => self.strays.pop().into_iter().for_each(|request| _ = self.store.perform(&request)),
+            20 => {
+                if let Some(request) = self.strays.pop() {
+                    self.store.perform(&request);
+                    self.promises.check(&self.store);
+                }
+            }
             21 | 22 => self.list_again(at),
             23..30 if !self.restoring.is_empty() => self.restore_one(),
             23..60 => {

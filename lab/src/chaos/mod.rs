@@ -85,6 +85,9 @@ pub async fn run(seed: u64, steps: u32, datapath: Datapath, mut tell: impl FnMut
         }
         run.repair().await?;
         run.check_settled().await?;
+        // One that crashed after its last write would leave a settled cluster too.
+        let agents = lab.nodes().iter().map(|node| Part::agent(node.name()));
+        agents.chain([Part::Controller]).try_for_each(|part| lab.pid(&part).map(drop))?;
         let (inbound, outbound) = run.witness.verdict()?;
         ensure!(inbound > 0 && outbound > 0, "{inbound} packets came in and {outbound} went out");
         tell(format!("Settled. Of {inbound} packets in and {outbound} out, none was another tenant's."));
