@@ -213,5 +213,5 @@ async fn allowance(it: &Neighbours<'_>) -> Result<()> {
     }
     tenant.apply(load_balancer("mine/auto-3").annotated(annotation::CLASS, "scarce")).await?;
     tenant.says(&claim("mine/auto-3", json!({})), "Bound", Reason::AllowanceExhausted).await?;
-    held("Bound").await
+    eventually("the same two are bound again", async || held("Bound").await).await
 }

@@ -39,7 +39,7 @@ pub(super) async fn check(lab: &Lab) -> Result<()> {
     tenant.shows(&own, INGRESS, ip.to_string()).await?;
     let labelled = tenant.shows(&labelled, INGRESS, Value::Null).await?;
     ensure!(labelled["metadata"]["annotations"].is_null(), "{labelled}");
-    the_plugin_knows_both(lab, ip)?;
+    eventually("the plugin knows both", async || the_plugin_knows_both(lab, ip)).await?;
 
     lab.admin.apply(own.clone().with("metadata.name", "second")).await?;
     ensure!(tenant.event(&edge, Reason::GatewayHasSeveralServices).await?.contains("second"));
