@@ -115,6 +115,7 @@ impl Outcome {
 
     fn row(&self, it: &Measurement, series: &Series, has_floor: bool) -> Vec<String> {
         let (score, net) = (self.score, it.net(&series.samples));
+        // A baseline with the very same samples has no ratio either: they may all be zero.
         let is_ours = series.samples == it.ours;
         let ratio = |ours: &[f64], other: &[f64]| match is_ours {
             true => String::new(),

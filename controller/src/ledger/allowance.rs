@@ -37,7 +37,7 @@ pub(super) fn resting<'a>(cx: &Context<'a>, class: &Row<Class>, namespace: &str)
     released.filter(|address| is_resting(cx, address)).collect()
 }
 
-/// Whether `more` addresses fit. A resting one that the namespace may not take again takes no room.
+/// Whether `more` addresses fit. A resting one that its class withholds takes no room.
 fn fits(cx: &Context, class: &Row<Class>, namespace: &str, more: usize, most: usize) -> bool {
     let wanted = cx.index.addresses.count(&counted(class, namespace)) + more;
     let is_withheld = |address: &&Row<Address>| provisioners::withheld(cx, address).is_some();

@@ -75,7 +75,8 @@ pub(crate) fn with_outliers<T: Record>(ranges: Vec<IpNet>, table: &Table<T>) -> 
     IpNet::aggregate(&outliers.chain(ranges).collect())
 }
 
-/// The table's addresses outside the ranges. Only the gaps are searched, so a change within them costs nothing.
+/// The table's addresses outside the ranges, or at either end of one. Only the gaps are searched, so a change
+/// within a range costs nothing.
 pub(crate) fn outliers<T: Record>(ranges: &[IpNet], table: &Table<T>) -> Vec<IpAddr> {
     let ranges = IpNet::aggregate(&ranges.to_vec());
     let starts = [IpAddr::from(Ipv4Addr::UNSPECIFIED)].into_iter().chain(ranges.iter().map(IpNet::broadcast));
