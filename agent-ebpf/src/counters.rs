@@ -22,7 +22,7 @@ pub enum Reason {
     Malformed,
     /// The source is one of this node's public addresses.
     Spoofed,
-    /// No port was free to tell two flows apart, or the kernel had no memory.
+    /// Two flows could not be told apart, or the kernel had no memory.
     Exhausted,
     /// The backend's pod is gone, and its IP may be another's by now.
     PodGone,

@@ -3,8 +3,12 @@
 use std::{net::IpAddr, thread};
 
 use itertools::Itertools;
-use lab::traffic::packet::{ACK, Packet, SYN};
-use mooring_ebpf::{Arrays, Direction, Program, Reason};
+use lab::traffic::packet::{ACK, Packet, SYN, UDP};
+use mooring_ebpf::{
+    Arrays,
+    Direction::{self, In, Out},
+    Port, Program,
+};
 use nix::{sched::sched_getaffinity, unistd::Pid};
 
 use crate::{
@@ -14,6 +18,7 @@ use crate::{
 };
 
 const ROUNDS: u16 = 6000;
+const BATCH: u16 = 200;
 const DROP: i32 = 2;
 
 /// Runs `work` on two threads, on two CPUs if the machine has them.
@@ -34,7 +39,7 @@ fn on_two_cpus<T: Send>(work: impl Fn(usize) -> T + Sync) -> [T; 2] {
 
 /// The packet as it leaves, unless it is dropped.
 fn send(rig: &Rig, ends: Ends, direction: Direction, flags: u8) -> Option<Packet> {
-    let program = if direction == Direction::In { Program::UplinkIngress } else { Program::BackendIngress };
+    let program = if direction == In { Program::UplinkIngress } else { Program::BackendIngress };
     let (verdict, bytes, _) = rig.run_uncounted(program, &ends.packet(direction, flags).bytes(), 0);
     (verdict != DROP).then(|| Packet::parse(&bytes).unwrap())
 }
@@ -72,16 +77,11 @@ fn under_eviction_by_another_cpu_a_packet_gets_what_the_model_says_or_is_dropped
                 let outer =
                     Ends::new(Talk::Tcp, (addresses[usize::from(port) % addresses.len()], 80), (peer, port));
                 let (inner, _) = model.inbound(outer, SYN, 0).unwrap();
-                let mut packets = vec![(outer, Direction::In, SYN, inner)];
+                let mut packets = vec![(outer, In, SYN, inner)];
                 // The oldest of these are the next to be evicted.
                 model.connections.drain(..model.connections.len().saturating_sub(5));
                 for inner in model.connections.iter().map(|it| it.inner).collect_vec() {
-                    packets.push((
-                        inner,
-                        Direction::Out,
-                        SYN | ACK,
-                        model.outbound(inner, SYN | ACK).unwrap().0,
-                    ));
+                    packets.push((inner, Out, SYN | ACK, model.outbound(inner, SYN | ACK).unwrap().0));
                 }
                 for (ends, direction, flags, expected) in packets {
                     let Some(packet) = send(shared, ends, direction, flags) else {
@@ -104,27 +104,73 @@ fn under_eviction_by_another_cpu_a_packet_gets_what_the_model_says_or_is_dropped
     });
 }
 
+/// Has two CPUs `open` a flow for each of many ports, and then gives `check` what each CPU got, a batch at a time.
+fn race<T: Send>(rig: &Rig, open: impl Fn(usize, u16) -> T + Sync, check: impl Fn([Vec<T>; 2])) {
+    for first in (1..=ROUNDS).step_by(BATCH.into()) {
+        // The one that is ahead is slowed by its inserts, so the two keep meeting.
+        let outcomes = on_two_cpus(|cpu| (first..first + BATCH).map(|port| open(cpu, port)).collect());
+        check_table(rig);
+        check(outcomes);
+        rig.arrays.walk(now(), |_| true).for_each(|mut flow| flow.remove(&rig.arrays));
+    }
+}
+
 #[test]
-fn two_cpus_that_open_one_flow_make_one_entry() {
+fn two_cpus_that_open_one_flow_make_one_entry_and_lose_no_packet() {
     each_family(|rig| {
         rig.give([Holding::whole(1)]);
-        let Cast { public: [public, ..], peers: [peer, _], .. } = rig.cast;
-        let shared = &*rig;
-        for first in (0..ROUNDS).step_by(200) {
-            // The one that is ahead is slowed by its inserts, so the two keep meeting.
-            on_two_cpus(|_| {
-                for port in first..first + 200 {
-                    send(shared, Ends::new(Talk::Tcp, (public, 80), (peer, port)), Direction::In, ACK);
-                }
+        let (rig, Cast { public: [public, ..], backend, peers: [peer, _], .. }) = (&*rig, rig.cast);
+        for directions in [[In, In], [Out, Out], [In, Out]] {
+            let open = |cpu: usize, port| {
+                let local = if directions[cpu] == In { public } else { backend };
+                send(rig, Ends::new(Talk::Udp, (local, 80), (peer, port)), directions[cpu], 0)
+            };
+            race(rig, open, |packets| {
+                let lost = packets.iter().flatten().filter(|packet| packet.is_none()).count();
+                assert_eq!(lost, 0, "{directions:?}");
+                assert_eq!(rig.arrays.walk(now(), |_| true).count(), usize::from(BATCH), "{directions:?}");
             });
-            check_table(shared);
-            // Only where both CPUs backed off is a flow missing.
-            assert!(shared.arrays.walk(now(), |_| true).count() > 100);
-            shared.arrays.walk(now(), |_| true).for_each(|mut flow| flow.remove(&shared.arrays));
         }
-        let counters = rig.counters(None);
-        let drops = |reason: Reason| counters.iter().map(|cpu| cpu.drops[reason as usize]).sum::<u64>();
-        let delivered: u64 = counters.iter().map(|cpu| cpu.in_fast_path.packets).sum();
-        assert_eq!(delivered + drops(Reason::Exhausted), 2 * u64::from(ROUNDS));
+    });
+}
+
+/// The window is too short for two CPUs to meet in, so this puts the table in that state.
+#[test]
+fn a_remapped_flow_whose_alias_another_cpu_has_yet_to_add_keeps_the_clients_port() {
+    each_family(|rig| {
+        rig.give([Holding { rules: [((UDP, 2222), (22, None))].into(), ..Holding::closed(1) }]);
+        let Cast { public: [public, ..], peers: [peer, _], .. } = rig.cast;
+        for _ in 0..2 {
+            let arrived = send(rig, Ends::new(Talk::Udp, (public, 2222), (peer, 4000)), In, 0).unwrap();
+            assert_eq!([arrived.word(0), arrived.word(2)], [Some(4000), Some(22)]);
+            let entries = rig.arrays.walk(now(), |_| true);
+            let Ok(mut alias) = entries.filter(|it| it.flow.ports.local == Port::new(22)).exactly_one()
+            else {
+                panic!("there is not one alias");
+            };
+            alias.remove(&rig.arrays);
+        }
+    });
+}
+
+#[test]
+fn of_two_flows_that_race_for_one_key_each_is_answered_from_its_own_address_or_is_dropped() {
+    each_family(|rig| {
+        rig.give([Holding::whole(1), Holding::whole(2)]);
+        let (rig, Cast { public, backend, peers: [peer, _], .. }) = (&*rig, rig.cast);
+        let open = |cpu: usize, port| {
+            (port, send(rig, Ends::new(Talk::Udp, (public[cpu], 80), (peer, port)), In, 0))
+        };
+        race(rig, open, |outcomes| {
+            assert!(outcomes[0].iter().zip(&outcomes[1]).all(|(a, b)| a.1.is_some() || b.1.is_some()));
+            for (called, packets) in public.into_iter().zip(outcomes) {
+                for (port, arrived) in packets {
+                    let Some(shown) = arrived.and_then(|packet| packet.word(0)) else { continue };
+                    let answer =
+                        send(rig, Ends::new(Talk::Udp, (backend, 80), (peer, shown)), Out, 0).unwrap();
+                    assert_eq!((answer.source, answer.word(2)), (called, Some(port)));
+                }
+            }
+        });
     });
 }

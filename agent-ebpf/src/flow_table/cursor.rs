@@ -23,6 +23,36 @@ pub struct Cursor {
     padding: [u16; 3],
 }
 
+/// Why [`Cursor::insert`] added nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// Both buckets are full of flows that this one may not evict.
+    OverShare,
+    /// Another CPU has just added a different flow under this key.
+    Clash,
+    /// Another CPU got in the way, and a new attempt may succeed.
+    Race,
+}
+
+impl Refusal {
+    /// A race is lost only to a CPU that writes the same bucket in the same microsecond.
+    const ATTEMPTS: usize = 8;
+
+    /// Repeats an insert while it loses races. The loop is apart from it, so that the verifier checks an insert only once.
+    #[inline(always)]
+    pub fn retry(mut insert: impl FnMut() -> Result<(), Self>) -> Result<(), Reason> {
+        for _ in 0..Self::ATTEMPTS {
+            match insert() {
+                Ok(()) => return Ok(()),
+                Err(Self::OverShare) => return Err(Reason::OverShare),
+                Err(Self::Clash) => break,
+                Err(Self::Race) => {}
+            }
+        }
+        Err(Reason::Exhausted)
+    }
+}
+
 impl Cursor {
     pub fn new(key: FlowKey, slot: Slot, now: Seconds) -> Self {
         Self { key, slot, now, ..Self::zeroed() }
@@ -108,20 +138,21 @@ impl Cursor {
         self.header = Header::FREE;
     }
 
-    /// Adds `self.flow` under a key that the last seek did not find.
+    /// Adds `self.flow` under a key that the last seek did not find. Call it through [`Refusal::retry`].
     #[inline(always)]
     pub fn insert(
         &mut self,
         arrays: &impl Arrays,
         progress: Progress,
         expires: Seconds,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), Refusal> {
         let Some(way) = self.choose_way(arrays) else {
             arrays.share(self.slot).inspect(|share| share.lost.add(1));
-            return Err(Reason::OverShare);
+            return Err(Refusal::OverShare);
         };
         self.way = way;
-        self.fill(arrays, self.wanted.with(progress, expires)).ok_or(Reason::Exhausted)
+        self.fill(arrays, self.wanted.with(progress, expires)).ok_or(Refusal::Race)?;
+        self.find_twin(arrays).map_or(Ok(()), |twin| self.yield_to(arrays, twin))
     }
 
     /// A free way, or else the fittest to evict. Its header goes to `self.header`.
@@ -157,31 +188,45 @@ impl Cursor {
         if old.expires_in(self.now).is_some() {
             arrays.share(old.slot())?.lost.add(1);
         }
-        if self.has_twin(arrays)? {
-            self.remove(arrays);
-            return None;
-        }
         arrays.record(self.way)?.write(&self.key, &self.flow);
         self.swap(arrays, header)
     }
 
-    /// Whether another CPU has added this key since the seek, or may be adding it. Each looks after
-    /// it has taken its way, so at least one of the two sees the other.
+    /// The way in which another CPU has added this key since the seek. Each looks after it has
+    /// added its own, so at least one of the two sees the other.
     #[inline(always)]
-    fn has_twin(&self, arrays: &impl Arrays) -> Option<bool> {
+    fn find_twin(&self, arrays: &impl Arrays) -> Option<u32> {
         for index in self.buckets {
             for (way, place) in (index * WAYS..).zip(arrays.bucket(index)?) {
-                let header = Header(place.get());
-                if header.matches_even_if_busy(self.wanted)
-                    && way != self.way
-                    && header.expires_in(self.now).is_some()
-                    && (header.is_busy() || arrays.record(way)?.has_key(&self.key))
-                {
-                    return Some(true);
+                if way != self.way && self.is_in(arrays, way, Header(place.get())) {
+                    return Some(way);
                 }
             }
         }
-        Some(false)
+        None
+    }
+
+    #[inline(always)]
+    fn is_in(&self, arrays: &impl Arrays, way: u32, header: Header) -> bool {
+        header.matches(self.wanted)
+            && header.expires_in(self.now).is_some()
+            && arrays.record(way).is_some_and(|record| record.has_key(&self.key))
+    }
+
+    /// Removes the entry that was just added, and moves to its twin. The other CPU may be doing the
+    /// same. Each looks again after its removal, so at least one of the two sees that nothing is left.
+    #[inline(always)]
+    fn yield_to(&mut self, arrays: &impl Arrays, twin: u32) -> Result<(), Refusal> {
+        self.remove(arrays);
+        let header = arrays.header(twin).map_or(Header::FREE, |place| Header(place.get()));
+        if !self.is_in(arrays, twin, header) {
+            return Err(Refusal::Race);
+        }
+        if !arrays.record(twin).is_some_and(|record| record.translates_like(&self.flow)) {
+            return Err(Refusal::Clash);
+        }
+        (self.header, self.way) = (header, twin);
+        Ok(())
     }
 
     /// The only write to a header. Only the CPU whose swap succeeds counts it, so the shares stay exact.

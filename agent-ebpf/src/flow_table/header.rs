@@ -51,11 +51,6 @@ impl Header {
     }
 
     #[inline(always)]
-    pub(super) fn matches_even_if_busy(self, other: Self) -> bool {
-        (self.0 ^ other.0) >> FINGERPRINT_SHIFT == 0
-    }
-
-    #[inline(always)]
     pub fn slot(self) -> Slot {
         Slot((self.0 >> SLOT_SHIFT) as u16)
     }

@@ -11,7 +11,7 @@ mod share;
 use core::mem::offset_of;
 
 use bytemuck::{cast_mut, cast_ref};
-pub use cursor::Cursor;
+pub use cursor::{Cursor, Refusal};
 pub use header::Header;
 pub use share::{Share, Slot};
 
@@ -30,6 +30,9 @@ pub struct Record {
 }
 
 impl Record {
+    /// The last word of the flow.
+    const FILTER_STAMP: usize = offset_of!(Flow, filter_stamp) / size_of::<u32>();
+
     #[inline(always)]
     fn has_key(&self, key: &FlowKey) -> bool {
         let words: &[u64; 4] = cast_ref(key);
@@ -46,6 +49,13 @@ impl Record {
         (0..8).for_each(|index| words[index] = self.flow[index].get());
     }
 
+    /// Whether the flows differ in no more than their filter stamps.
+    #[inline(always)]
+    fn translates_like(&self, flow: &Flow) -> bool {
+        let words: &[u32; 8] = cast_ref(flow);
+        (0..Self::FILTER_STAMP).all(|index| self.flow[index].get() == words[index])
+    }
+
     #[inline(always)]
     fn write(&self, key: &FlowKey, flow: &Flow) {
         (0..4).for_each(|index| self.key[index].set(cast_ref::<_, [u64; 4]>(key)[index]));
@@ -54,7 +64,7 @@ impl Record {
 
     #[inline(always)]
     fn set_filter_stamp(&self, stamp: u32) {
-        self.flow[offset_of!(Flow, filter_stamp) / size_of::<u32>()].set(stamp);
+        self.flow[Self::FILTER_STAMP].set(stamp);
     }
 }
 

@@ -109,7 +109,9 @@ pub(crate) fn open_inbound(
         seek(flow);
     }
     if flow.is_found() {
-        resolve_clash(flow)?;
+        // The same flow, whose alias another CPU has yet to add, or has evicted.
+        let is_same = flow.flow.owner == owner && flow.flow.ports == on_wire;
+        if is_same { end(flow) } else { resolve_clash(flow)? }
     }
     let progress = Progress::opened(Direction::In).after(Direction::In, packet.tcp_flags);
     flow.flow = Flow::new(owner, packet.destination, on_wire);

@@ -4,7 +4,7 @@
 //! A global function returns an integer, and must allow for a null pointer.
 
 use aya_ebpf::helpers;
-use mooring_ebpf::{Address, Amounts, Cursor, Direction, Progress, Reason, Tag};
+use mooring_ebpf::{Address, Amounts, Cursor, Direction, Progress, Reason, Refusal, Tag};
 
 use crate::{
     egress,
@@ -13,7 +13,8 @@ use crate::{
 
 const INSERTED: u32 = 0;
 const OVER_SHARE: u32 = 1;
-const EXHAUSTED: u32 = 2;
+const CLASH: u32 = 2;
+const RACE: u32 = 3;
 
 #[inline(always)]
 pub(crate) fn seek(cursor: &mut Cursor) -> bool {
@@ -24,11 +25,12 @@ pub(crate) fn seek(cursor: &mut Cursor) -> bool {
 #[inline(always)]
 pub(crate) fn insert(cursor: &mut Cursor, progress: Progress) -> Result<(), Reason> {
     // SAFETY: as in `seek`.
-    match unsafe { insert_flow(cursor, progress.0.into()) } {
+    Refusal::retry(|| match unsafe { insert_flow(cursor, progress.0.into()) } {
         INSERTED => Ok(()),
-        OVER_SHARE => Err(Reason::OverShare),
-        _ => Err(Reason::Exhausted),
-    }
+        OVER_SHARE => Err(Refusal::OverShare),
+        CLASH => Err(Refusal::Clash),
+        _ => Err(Refusal::Race),
+    })
 }
 
 #[inline(always)]
@@ -80,11 +82,12 @@ unsafe extern "C" fn seek_flow(cursor: *mut Cursor) -> u32 {
 #[inline(never)]
 unsafe extern "C" fn insert_flow(cursor: *mut Cursor, progress: u32) -> u32 {
     // SAFETY: as in `seek_flow`.
-    let Some(cursor) = (unsafe { cursor.as_mut() }) else { return EXHAUSTED };
+    let Some(cursor) = (unsafe { cursor.as_mut() }) else { return CLASH };
     let progress = Progress(progress as u8);
     match cursor.insert(&FlowTable, progress, progress.expiry(&cursor.key, cursor.now)) {
         Ok(()) => INSERTED,
-        Err(Reason::OverShare) => OVER_SHARE,
-        Err(_) => EXHAUSTED,
+        Err(Refusal::OverShare) => OVER_SHARE,
+        Err(Refusal::Clash) => CLASH,
+        Err(Refusal::Race) => RACE,
     }
 }

@@ -6,8 +6,8 @@ use ahash::{AHashMap, AHashSet};
 use anyhow::{Context, Result};
 use mooring_api::inspect::{self, FlowState, Opener};
 use mooring_ebpf::{
-    Address, Arrays, Cursor, Direction, Flow, FlowKey, Mapped, Port, Ports, Progress, Seconds, Slot, Style,
-    Tag, protocol,
+    Address, Arrays, Cursor, Direction, Flow, FlowKey, Mapped, Port, Ports, Progress, Refusal, Seconds, Slot,
+    Style, Tag, protocol,
 };
 use nix::time::ClockId;
 
@@ -164,7 +164,7 @@ impl FlowTable {
                 cursor.remove(&self.arrays);
             }
             cursor.flow = flow;
-            let _ = cursor.insert(&self.arrays, progress, expires);
+            let _ = Refusal::retry(|| cursor.insert(&self.arrays, progress, expires));
         }
     }
 
