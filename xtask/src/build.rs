@@ -67,10 +67,7 @@ pub(crate) fn test_objects(sh: &Shell) -> Result<()> {
 
 /// Cargo leaves both builds of `mooring-ebpf` at one path, and its own lock ends before [`install`] reads that.
 fn lock_objects() -> Result<File> {
-    fs::create_dir_all(paths::target())?;
-    let lock = File::create(paths::target().join("bpf.lock"))?;
-    lock.lock()?;
-    Ok(lock)
+    setup::lock(&ebpf_target())
 }
 
 /// Leaves an equal object alone, so that the agent is not rebuilt. Ends with a rename, so that a

@@ -141,8 +141,13 @@ pub(crate) fn extract_all(sh: &Shell, folder: &Path, root: &Path) -> Result<()> 
 
 /// Keeps other checkouts out of the cache until the result is dropped.
 pub(crate) fn lock_cache() -> Result<File> {
-    fs::create_dir_all(paths::cache())?;
-    let lock = File::create(paths::cache().join("lock"))?;
+    lock(&paths::cache())
+}
+
+/// Waits for the lock of `folder`, and holds it until the result is dropped.
+pub(crate) fn lock(folder: &Path) -> Result<File> {
+    fs::create_dir_all(folder)?;
+    let lock = File::create(folder.join("lock"))?;
     lock.lock()?;
     Ok(lock)
 }
