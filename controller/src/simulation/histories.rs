@@ -133,11 +133,8 @@ impl History {
     }
 
     fn finish(mut self) {
+        self.deliver_strays(0);
         let check = &mut |store: &Store| self.promises.check(store);
-        for request in &self.strays {
-            self.store.perform(request);
-            check(&self.store);
-        }
         for Flight { controller, job, reply } in self.flights {
             let controller = &mut self.controllers[controller];
             let rest = match reply {
@@ -252,12 +249,7 @@ impl History {
                 self.store.accept_routes();
             }
             15..20 => self.store.pass(1),
-            20 => {
-                if let Some(request) = self.strays.pop() {
-                    self.store.perform(&request);
-                    self.promises.check(&self.store);
-                }
-            }
+            20 => self.deliver_strays(self.strays.len().saturating_sub(1)),
             21 | 22 => self.list_again(at),
             23..30 if !self.restoring.is_empty() => self.restore_one(),
             23..60 => {
@@ -300,11 +292,16 @@ impl History {
     /// Once no controller is stale, and their last requests have arrived, stranded addresses are safe.
     fn note_recovery(&mut self) {
         if self.controllers.iter().all(|controller| controller.stale_until.is_none()) {
-            for request in self.strays.drain(..) {
-                self.store.perform(&request);
-                self.promises.check(&self.store);
-            }
+            self.deliver_strays(0);
             self.promises.note_recovery(&self.store);
+        }
+    }
+
+    /// Has the late requests arrive, from the one at `first` on.
+    fn deliver_strays(&mut self, first: usize) {
+        for request in self.strays.drain(first..) {
+            self.store.perform(&request);
+            self.promises.check(&self.store);
         }
     }
 
