@@ -3,7 +3,7 @@
 use std::process::Child;
 
 /// A running program, killed when dropped.
-pub struct Process(pub(crate) Child);
+pub struct Process(pub Child);
 
 impl From<Child> for Process {
     fn from(child: Child) -> Self {

@@ -2,6 +2,8 @@
 
 use std::process::Stdio;
 
+use lab::Process;
+
 use crate::prelude::*;
 
 pub(super) fn cases() -> Vec<Case> {
@@ -22,7 +24,8 @@ async fn tshark_reads_each_verdict_and_the_node_is_left_as_it_was(stage: &Stage<
         let (file, notes) = (folder.path().join("trace.pcapng"), folder.path().join("notes"));
         let mut command = admin.command("kubectl");
         command.args(["mooring", "trace", &address.to_string(), "--pcap"]).arg(&file);
-        let mut trace = admin.spawn(command.stdin(Stdio::null()).stderr(std::fs::File::create(&notes)?))?;
+        command.stdin(Stdio::null()).stderr(std::fs::File::create(&notes)?);
+        let mut trace = Process::from(admin.spawn(&mut command)?);
         eventually("the trace has begun", async || {
             let notes = std::fs::read_to_string(&notes)?;
             ensure!(notes.contains("Tracing"), "{notes}");
@@ -58,8 +61,8 @@ async fn tshark_reads_each_verdict_and_the_node_is_left_as_it_was(stage: &Stage<
         // One reader says that it has done, and the other just vanishes.
         let signal =
             if family == Family::IPv4 { nix::sys::signal::SIGINT } else { nix::sys::signal::SIGKILL };
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(trace.id().try_into()?), signal)?;
-        ensure_eq!(trace.wait()?.success(), family == Family::IPv4);
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(trace.0.id().try_into()?), signal)?;
+        ensure_eq!(trace.0.wait()?.success(), family == Family::IPv4);
         eventually("the trace has ended", async || (!logs()?).then_some(()).context("the rules still log"))
             .await?;
     }
@@ -67,11 +70,11 @@ async fn tshark_reads_each_verdict_and_the_node_is_left_as_it_was(stage: &Stage<
     let output = tempfile::NamedTempFile::new()?;
     let mut command = admin.command("kubectl");
     command.args(["mooring", "trace", &untraced.to_string(), "--count=2", "--output=yaml"]);
-    let mut trace =
-        admin.spawn(command.stdin(Stdio::null()).stdout(output.reopen()?).stderr(Stdio::null()))?;
+    command.stdin(Stdio::null()).stdout(output.reopen()?).stderr(Stdio::null());
+    let mut trace = Process::from(admin.spawn(&mut command)?);
     eventually("two packets are traced", async || {
         bystander.call(Transport::Tcp, (untraced, OPEN)).await?;
-        trace.try_wait()?.context("the trace goes on")
+        trace.0.try_wait()?.context("the trace goes on")
     })
     .await?;
     let yaml = std::fs::read_to_string(output)?;
