@@ -115,9 +115,9 @@ impl Outcome {
 
     fn row(&self, it: &Measurement, series: &Series, has_floor: bool) -> Vec<String> {
         let (score, net) = (self.score, it.net(&series.samples));
-        // A baseline with the very same samples has no ratio either: they may all be zero.
-        let is_ours = series.samples == it.ours;
-        let ratio = |ours: &[f64], other: &[f64]| match is_ours {
+        // Our own row has no ratio. Nor has a baseline with the same samples, which may all be zero.
+        let equals_ours = series.samples == it.ours;
+        let ratio = |ours: &[f64], other: &[f64]| match equals_ours {
             true => String::new(),
             false => format!("{:.2}", score.ratio(score.of(ours), score.of(other))),
         };
@@ -128,7 +128,7 @@ impl Outcome {
         }
         row.push(ratio(&it.net(&it.ours), &net));
         let (leads, rounds) = (score.leads(&it.ours, &series.samples), it.ours.len());
-        row.push(if is_ours { String::new() } else { format!("{leads} of {rounds}") });
+        row.push(if equals_ours { String::new() } else { format!("{leads} of {rounds}") });
         if has_floor {
             row.extend([rounded(score.of(&series.samples)), ratio(&it.ours, &series.samples)]);
         }
