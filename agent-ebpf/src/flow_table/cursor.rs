@@ -217,12 +217,22 @@ impl Cursor {
     /// same. Each looks again after its removal, so at least one of the two sees that nothing is left.
     #[inline(always)]
     fn yield_to(&mut self, arrays: &impl Arrays, twin: u32) -> Result<(), Refusal> {
-        self.remove(arrays);
-        let header = arrays.header(twin).map_or(Header::FREE, |place| Header(place.get()));
+        let header_of = |way| arrays.header(way).map_or(Header::FREE, |place| Header(place.get()));
+        // A packet may find the entry meanwhile, and change its header.
+        for _ in 0..Refusal::ATTEMPTS {
+            self.header = header_of(self.way);
+            if !self.header.matches(self.wanted) || self.swap(arrays, Header::FREE).is_some() {
+                break;
+            }
+        }
+        self.header = Header::FREE;
+        // Read before the header, which shows if the way was reused meanwhile.
+        let is_alike = arrays.record(twin).is_some_and(|record| record.translates_like(&self.flow));
+        let header = header_of(twin);
         if !self.is_in(arrays, twin, header) {
             return Err(Refusal::Race);
         }
-        if !arrays.record(twin).is_some_and(|record| record.translates_like(&self.flow)) {
+        if !is_alike {
             return Err(Refusal::Clash);
         }
         (self.header, self.way) = (header, twin);

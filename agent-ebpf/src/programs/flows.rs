@@ -108,15 +108,18 @@ pub(crate) fn open_inbound(
         flow.key.local_port = target;
         seek(flow);
     }
-    if flow.is_found() {
-        // The same flow, whose alias another CPU has yet to add, or has evicted.
-        let is_same = flow.flow.owner == owner && flow.flow.ports == on_wire;
-        if is_same { end(flow) } else { resolve_clash(flow)? }
-    }
     let progress = Progress::opened(Direction::In).after(Direction::In, packet.tcp_flags);
-    flow.flow = Flow::new(owner, packet.destination, on_wire);
-    flow.flow.filter_stamp = binding.map_or(0, Binding::filter_stamp);
-    insert(flow, progress)?;
+    // The flow is there already if another CPU has yet to add its alias, or has evicted that.
+    if !(flow.is_found() && flow.flow.owner == owner && flow.flow.ports == on_wire) {
+        if flow.is_found() {
+            resolve_clash(flow)?;
+        }
+        flow.flow = Flow::new(owner, packet.destination, on_wire);
+        flow.flow.filter_stamp = binding.map_or(0, Binding::filter_stamp);
+        insert(flow, progress)?;
+    } else if packet.tcp_flags.opens() && flow.header.progress().is_closed() {
+        write_progress(flow, alias, progress);
+    }
     if on_wire == flow.key.ports() { Ok(()) } else { add_alias(flow, alias) }
 }
 
