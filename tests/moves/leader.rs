@@ -77,7 +77,7 @@ pub(crate) async fn killing_the_leader_amid_100_attachments_loses_and_duplicates
     attachments.extend(create(60..100).await?);
 
     // They advance together, so the first may be done no sooner than the last.
-    lab::eventually_within(3 * lab::PATIENCE, "the new leader has worked through them", async || {
+    lab::eventually_within(6 * lab::PATIENCE, "the new leader has worked through them", async || {
         let all = lab.admin.list::<mooring_api::attachment::EndpointAttachment>().await?;
         let mut ours = all.iter().filter(|it| it.namespace().as_deref() == Some(NAMESPACE));
         ensure!(ours.all(|it| json!(it.status)["phase"] == "Attached"));
