@@ -35,7 +35,7 @@ pub use fakes::{
 };
 pub use faults::Partition;
 pub use lab::{Lab, Node};
-pub use network::{host::Host, process::Process};
+pub use network::{fabric::add_address, host::Host, process::Process};
 pub use parts::{NAMESPACE, Part};
 pub use traffic::{sink::Sink, wire::Wire};
 pub use wait::{PATIENCE, blocking, eventually, eventually_within, throughout};

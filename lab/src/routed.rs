@@ -53,7 +53,7 @@ impl Guest {
     /// Puts a routed address on `eth0`, and sends what comes from it to the node's gateway.
     pub fn hold(&self, address: IpAddr) -> Result<End> {
         let (family, range) = (Family::of(address), IpNet::from(address));
-        let own = add_address("eth0", address, range.prefix_len());
+        let own = add_address("eth0", range);
         let way_out =
             format!("route replace {} via {} dev eth0 onlink", EVERYWHERE.of(family), GATEWAY.of(family));
         // The last is for unbound sockets, where the pod network gives no route in this family.

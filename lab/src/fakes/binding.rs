@@ -143,7 +143,7 @@ fn lease(pod: &Host, families: Families) -> Result<String> {
         let show = |words: &str| pod.sh(&format!("ip {} {words}", flag(family)));
         for word in show("-brief addr show dev eth0 scope global")?.split_whitespace().skip(2) {
             let address: IpNet = word.parse()?;
-            commands.push(add_address("eth0", address.addr(), address.prefix_len()) + " noprefixroute");
+            commands.push(add_address("eth0", address) + " noprefixroute");
         }
         let routes = routes::parse(family, &show("-json route show dev eth0")?)?;
         for route in routes.iter().filter(|it| !it.is_link_local()).sorted_by_key(|it| it.gateway) {

@@ -137,3 +137,8 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
         IpAddr::V6(address) => address.octets().into(),
     }
 }
+
+/// An address with its subnet's prefix length, as an interface holds it.
+pub fn in_subnet(address: IpAddr, subnet: IpNet) -> IpNet {
+    IpNet::new_assert(address, subnet.prefix_len())
+}

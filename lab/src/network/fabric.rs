@@ -12,7 +12,7 @@ use crate::{
         addresses::{
             CLIENT, CROWD, Dual,
             Families::{self, Both},
-            GUEST_HELD, LAN, OUTSIDE, PUBLIC, SECOND_PUBLIC,
+            GUEST_HELD, LAN, OUTSIDE, PUBLIC, SECOND_PUBLIC, in_subnet,
         },
         sandbox::Sandbox,
     },
@@ -108,7 +108,7 @@ impl Families {
     }
 
     pub(crate) fn assign(self, interface: &str, addresses: Dual<IpAddr>, link: Dual<IpNet>) -> String {
-        self.each(|family| add_address(interface, addresses.of(family), link.of(family).prefix_len()))
+        self.each(|family| add_address(interface, in_subnet(addresses.of(family), link.of(family))))
     }
 
     pub(crate) fn routes<T: Copy + std::fmt::Display>(self, to: Dual<T>, via: Dual<IpAddr>) -> String {
@@ -120,8 +120,16 @@ impl Families {
     }
 }
 
-pub(crate) fn add_address(interface: &str, address: IpAddr, prefix_length: u8) -> String {
-    // Otherwise an IPv6 address is tentative for a moment, and cannot be a route's source.
-    let at_once = if address.is_ipv6() { " nodad" } else { "" };
-    format!("addr add {address}/{prefix_length} dev {interface}{at_once}")
+/// The `ip` command for an address that works at once. Without `nodad`, even where `accept_dad` is 0, an IPv6
+/// address is tentative until a kernel worker has run. It cannot be a source until then, and gets no packets.
+pub fn add_address(interface: &str, address: impl Into<IpNet>) -> String {
+    let address = address.into();
+    let at_once = if address.addr().is_ipv6() { " nodad" } else { "" };
+    format!("addr replace {address} dev {interface}{at_once}")
+}
+
+impl Host {
+    pub fn add_address(&self, interface: &str, address: impl Into<IpNet>) -> Result<()> {
+        self.ip(&add_address(interface, address)).map(drop)
+    }
 }

@@ -2,7 +2,7 @@
 
 use lab::{
     fakes::placement::natmap,
-    network::addresses::{PUBLIC, SECOND_PUBLIC},
+    network::addresses::{PUBLIC, SECOND_PUBLIC, in_subnet},
     traffic::SILENCE,
 };
 use mooring_api::nat::FailureReason;
@@ -40,7 +40,7 @@ async fn is_refused(stage: &Stage<'_>, vm: &Workload, what: &str) -> Result<()> 
 
 async fn the_networks_own_addresses_are_refused(stage: &Stage<'_>) -> Result<()> {
     let (own, subnet) = (stage.address(), PUBLIC.of(stage.family));
-    stage.ip(stage.node, &format!("addr add {own}/{} dev eth1", subnet.prefix_len()))?;
+    stage.node.add_address("eth1", in_subnet(own, subnet))?;
     stage.start_agent().await?;
     let mut vm = stage.pod().await?;
     let last = match stage.family {
@@ -59,7 +59,7 @@ async fn the_networks_own_addresses_are_refused(stage: &Stage<'_>) -> Result<()>
 
 async fn an_address_that_another_host_answers_for_waits_until_it_stops(stage: &Stage<'_>) -> Result<()> {
     let (address, router) = (stage.address(), stage.lab.router());
-    stage.ip(router, &format!("addr add {address} dev lan"))?;
+    router.add_address("lan", address)?;
     stage.start_agent().await?;
     let (mut vm, outsider) = (stage.pod().await?, stage.outsider()?);
     vm.add(address, whole().primary());

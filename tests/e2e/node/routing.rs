@@ -1,6 +1,6 @@
 //! Routes and rules as admins write them, and what is said when they keep traffic away.
 
-use lab::network::addresses::{LAN, PUBLIC, SECOND_PUBLIC};
+use lab::network::addresses::{LAN, PUBLIC, SECOND_PUBLIC, in_subnet};
 use mooring_api::nat::Announce;
 
 use super::{
@@ -23,7 +23,7 @@ pub(super) fn cases(datapath: Datapath) -> Vec<Case> {
 
 async fn an_uplinks_range_may_hold_the_nodes_own_address(stage: &Stage<'_>) -> Result<()> {
     let own = stage.node.at(stage.address_in(SECOND_PUBLIC));
-    stage.ip(stage.node, &format!("addr add {} dev eth1", own.ip))?;
+    stage.node.add_address("eth1", own.ip)?;
     let (vm, outsider) = start(stage, stage.address_in(SECOND_PUBLIC)).await?;
     flows(&own, vm.ip, &vm).await?;
     // The router drops this source unless it comes by the second uplink.
@@ -35,7 +35,7 @@ async fn an_admins_rule_may_select_the_gateway_too(stage: &Stage<'_>) -> Result<
     let (address, gateway) = (stage.address(), stage.address());
     let (vm, outsider) = start(stage, address).await?;
     close_first_uplink(stage, address)?;
-    stage.ip(stage.lab.router(), &format!("addr add {gateway} dev second"))?;
+    stage.lab.router().add_address("second", gateway)?;
     stage.ip(stage.lab.router(), &format!("route add {address} dev second src {gateway}"))?;
     stage.ip(stage.node, &format!("route add default via {gateway} dev eth1 onlink table 80"))?;
     // Last of all, ahead of ours as `ip` places it by itself, and far ahead.
@@ -82,7 +82,7 @@ async fn a_link_without_a_default_route_takes_the_fast_path(stage: &Stage<'_>) -
     let (address, own) = (stage.address(), stage.address());
     stage.ip(stage.node, "link set eth1 down")?;
     stage.ip(stage.node, "link set eth1 name vlan up")?;
-    stage.ip(stage.node, &format!("addr add {own}/{} dev vlan", PUBLIC.of(stage.family).prefix_len()))?;
+    stage.node.add_address("vlan", in_subnet(own, PUBLIC.of(stage.family)))?;
     stage.ip(stage.lab.router(), &format!("route add {own} dev second"))?;
     stage.ip(stage.lab.router(), &format!("route add {address} via {own} dev second onlink"))?;
     stage.start_agent().await?;

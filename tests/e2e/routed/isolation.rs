@@ -1,6 +1,6 @@
 //! A routed address is its holder's alone, and opens no way into the cluster.
 
-use lab::network::addresses::{JOIN, PRIVATE};
+use lab::network::addresses::{JOIN, PRIVATE, in_subnet};
 
 use crate::{prelude::*, rules::services::service};
 
@@ -108,12 +108,12 @@ async fn a_routed_source_reaches_no_node(stage: &Stage<'_>) -> Result<()> {
 
 /// `router` plays a host of that network, so a packet that took the uplink would arrive too.
 async fn a_routed_source_reaches_no_other_network_of_the_node(stage: &Stage<'_>) -> Result<()> {
-    let (lab, length) = (stage.lab, PRIVATE.of(stage.family).prefix_len());
+    let (lab, subnet) = (stage.lab, PRIVATE.of(stage.family));
     let [own, other] =
         [0, 100].map(|base| PRIVATE.host(base + u32::from(stage.node.number)).of(stage.family));
     lab.plug_second_uplink(stage.node.name())?;
-    stage.ip(stage.node, &format!("addr add {own}/{length} dev eth1"))?;
-    stage.ip(lab.router(), &format!("addr add {other}/{length} dev second"))?;
+    stage.node.add_address("eth1", in_subnet(own, subnet))?;
+    lab.router().add_address("second", in_subnet(other, subnet))?;
     stage.start_agent().await?;
     let ((vm, _), storage) = (stage.vm([whole().primary()]).await?, Peer::new(lab.router().at(other))?);
     flows(&stage.node.unbound(stage.family), other, &storage).await?;

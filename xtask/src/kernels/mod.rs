@@ -13,9 +13,9 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use kube::Api;
 use lab::{
-    Cni, Guest, Lab, Node, eventually_within,
+    Cni, Guest, Lab, Node, add_address, eventually_within,
     fakes::placement,
-    network::addresses::{LAN, PUBLIC},
+    network::addresses::{LAN, PUBLIC, in_subnet},
     paths,
     qemu::{Kernel, Root, tap_card},
     traffic::Transport,
@@ -117,10 +117,10 @@ fn node_root(kernel: &Kernel, node: &Node, vm: &Guest) -> Result<Root> {
     for family in Family::ALL {
         let [own, router, gateway, pod] =
             [node.addresses(), LAN.host(1), node.pods().host(1), vm.addresses].map(|it| it.of(family));
-        let bits = LAN.of(family).prefix_len();
-        on_node += &format!("addr add {own}/{bits} dev eth0\nroute add default via {router}\n");
-        on_node += &format!("addr add {gateway} dev vm\nroute add {pod} dev vm\n");
-        on_vm += &format!("addr add {pod} dev eth0 nodad\nroute add default via {gateway} dev eth0 onlink\n");
+        let own = in_subnet(own, LAN.of(family));
+        on_node += &format!("{}\nroute add default via {router}\n", add_address("eth0", own));
+        on_node += &format!("{}\nroute add {pod} dev vm\n", add_address("vm", gateway));
+        on_vm += &format!("{}\nroute add default via {gateway} dev eth0 onlink\n", add_address("eth0", pod));
     }
     root.write("/node.ip", &on_node)?;
     root.write("/vm.ip", &on_vm)?;

@@ -4,10 +4,10 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use lab::{
-    Host, Lab,
+    Host, Lab, add_address,
     fakes::kube_ovn,
     network::{
-        addresses::{LAN, PODS, pods_of},
+        addresses::{LAN, PODS, in_subnet, pods_of},
         ovn::{self, Chassis, LogicalPort},
     },
     qemu::Root,
@@ -109,10 +109,8 @@ impl Machine {
         }
         lines += &format!("link set {uplink} up\n");
         for family in Family::ALL {
-            let (own, bits) = (self.addresses().of(family), LAN.of(family).prefix_len());
-            let no_dad = if family == Family::IPv6 { "nodad" } else { "" };
-            lines += &format!("address add {own}/{bits} dev {uplink} {no_dad}\n");
-            lines += &format!("route add default via {}\n", LAN.host(1).of(family));
+            let own = add_address(&uplink, in_subnet(self.addresses().of(family), LAN.of(family)));
+            lines += &format!("{own}\nroute add default via {}\n", LAN.host(1).of(family));
         }
         self.feed("ip -batch -", &lines).await.map(drop)
     }

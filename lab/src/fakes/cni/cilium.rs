@@ -62,7 +62,7 @@ fn add_host_device(node: &Node) -> Result<()> {
     ))?;
     if node.families == Families::Both {
         node.ip(&format!(
-            "addr add {PEER}/64 dev cilium_net
+            "addr add {PEER}/64 dev cilium_net nodad
             addr add {v6} dev cilium_host nodad
             route add {} dev cilium_host src {v6} proto kernel",
             pods.v6

@@ -12,7 +12,7 @@ use crate::{
     fakes::kube_ovn,
     network::{
         addresses::{JOIN, octets, pods_of},
-        fabric::{bridge, filter_bridges, flag, forward},
+        fabric::{add_address, bridge, filter_bridges, flag, forward},
         ovn::{Chassis, MTU},
     },
 };
@@ -98,7 +98,7 @@ impl Overlay for Gateway {
     /// The guest still has the gateway of the node that gave it its IPs.
     fn take_in(&self, target: Nic) -> Result<()> {
         let gateway = pods_of(octets(target.addresses.v4)[2]).host(1);
-        let answer = |family| format!("addr replace {} dev {}", gateway.of(family), target.peer);
+        let answer = |family| add_address(target.peer, gateway.of(family));
         self.router.ip(&target.node.families.each(answer))?;
         route_in(target, &self.router)
     }

@@ -13,8 +13,8 @@ use super::{
 use crate::{
     Node, Process,
     network::{
-        addresses::{PODS, TUNNELS},
-        fabric::bridge,
+        addresses::{PODS, TUNNELS, in_subnet},
+        fabric::{add_address, bridge},
         ovn::{self, Central, Chassis, LogicalPort, MTU, vsctl},
         sandbox::SOUTHBOUND_SOCKET,
     },
@@ -53,8 +53,7 @@ impl Ovn {
         // Port security allows only the link-local address that follows from the MAC address.
         let mac = format!("link set {name} down\nlink set {name} address {} up\n", port.mac());
         let own = node.families.each(|family| {
-            let prefix = PODS.of(family).prefix_len();
-            format!("addr add {}/{prefix} dev {name} noprefixroute", addresses.of(family))
+            add_address(name, in_subnet(addresses.of(family), PODS.of(family))) + " noprefixroute"
         });
         pod.ip(&(mac + &own))?;
         // The node's kernel sees these frames too, which it would not under the kernel datapath.

@@ -9,7 +9,7 @@ use crate::{
     Host, Node,
     network::{
         addresses::Dual,
-        fabric::{MTU, bridge, filter_bridges},
+        fabric::{MTU, add_address, bridge, filter_bridges},
     },
 };
 
@@ -53,8 +53,7 @@ impl Plugin for Bridge {
 /// Gives a pod its addresses, and `router`'s end of the link those of the pod's gateway.
 pub(super) fn point_to_point(nic: Nic, router: &Host) -> Result<()> {
     let gateway = nic.node.pods().host(1);
-    router
-        .ip(&nic.node.families.each(|family| format!("addr add {} dev {}", gateway.of(family), nic.peer)))?;
+    router.ip(&nic.node.families.each(|family| add_address(nic.peer, gateway.of(family))))?;
     nic.pod.ip(&own_addresses(nic, gateway)).map(drop)
 }
 
@@ -62,11 +61,7 @@ pub(super) fn point_to_point(nic: Nic, router: &Host) -> Result<()> {
 pub(super) fn own_addresses(nic: Nic, gateway: Dual<IpAddr>) -> String {
     let Nic { name, addresses, .. } = nic;
     nic.node.families.each(|family| {
-        format!(
-            "addr add {} dev {name}\nroute append {} dev {name}",
-            addresses.of(family),
-            gateway.of(family)
-        )
+        format!("{}\nroute append {} dev {name}", add_address(name, addresses.of(family)), gateway.of(family))
     })
 }
 
