@@ -7,7 +7,7 @@ use lab::traffic::packet::{ACK, Packet, SYN, UDP};
 use mooring_ebpf::{
     Arrays,
     Direction::{self, In, Out},
-    Port, Program,
+    Port, Program, Reason,
 };
 use nix::{sched::sched_getaffinity, unistd::Pid};
 
@@ -105,7 +105,7 @@ fn under_eviction_by_another_cpu_a_packet_gets_what_the_model_says_or_is_dropped
 }
 
 /// Has two CPUs `open` a flow for each of many ports, and then gives `check` what each CPU got, a batch at a time.
-fn race<T: Send>(rig: &Rig, open: impl Fn(usize, u16) -> T + Sync, check: impl Fn([Vec<T>; 2])) {
+fn race<T: Send>(rig: &Rig, open: impl Fn(usize, u16) -> T + Sync, mut check: impl FnMut([Vec<T>; 2])) {
     for first in (1..=ROUNDS).step_by(BATCH.into()) {
         // The one that is ahead is slowed by its inserts, so the two keep meeting.
         let outcomes = on_two_cpus(|cpu| (first..first + BATCH).map(|port| open(cpu, port)).collect());
@@ -119,18 +119,24 @@ fn race<T: Send>(rig: &Rig, open: impl Fn(usize, u16) -> T + Sync, check: impl F
 fn two_cpus_that_open_one_flow_make_one_entry_and_lose_no_packet() {
     each_family(|rig| {
         rig.give([Holding::whole(1)]);
-        let (rig, Cast { public: [public, ..], backend, peers: [peer, _], .. }) = (&*rig, rig.cast);
-        for directions in [[In, In], [Out, Out], [In, Out]] {
+        let (shared, Cast { public: [public, ..], backend, peers: [peer, _], .. }) = (&*rig, rig.cast);
+        let cases =
+            [(Talk::Tcp, [In, In]), (Talk::Udp, [In, In]), (Talk::Udp, [Out, Out]), (Talk::Udp, [In, Out])];
+        for case @ (talk, directions) in cases {
             let open = |cpu: usize, port| {
                 let local = if directions[cpu] == In { public } else { backend };
-                send(rig, Ends::new(Talk::Udp, (local, 80), (peer, port)), directions[cpu], 0)
+                send(shared, Ends::new(talk, (local, 80), (peer, port)), directions[cpu], ACK)
             };
-            race(rig, open, |packets| {
+            race(shared, open, |packets| {
                 let lost = packets.iter().flatten().filter(|packet| packet.is_none()).count();
-                assert_eq!(lost, 0, "{directions:?}");
-                assert_eq!(rig.arrays.walk(now(), |_| true).count(), usize::from(BATCH), "{directions:?}");
+                assert_eq!(lost, 0, "{case:?}");
+                assert_eq!(shared.arrays.walk(now(), |_| true).count(), usize::from(BATCH), "{case:?}");
             });
         }
+        let counters = rig.counters(None);
+        let counted: u64 =
+            counters.iter().map(|cpu| cpu.in_fast_path.packets + cpu.out_fast_path.packets).sum();
+        assert_eq!(counted, 2 * u64::from(ROUNDS) * cases.len() as u64);
     });
 }
 
@@ -157,20 +163,24 @@ fn a_remapped_flow_whose_alias_another_cpu_has_yet_to_add_keeps_the_clients_port
 fn of_two_flows_that_race_for_one_key_each_is_answered_from_its_own_address_or_is_dropped() {
     each_family(|rig| {
         rig.give([Holding::whole(1), Holding::whole(2)]);
-        let (rig, Cast { public, backend, peers: [peer, _], .. }) = (&*rig, rig.cast);
+        let (shared, Cast { public, backend, peers: [peer, _], .. }) = (&*rig, rig.cast);
+        let mut dropped = 0;
         let open = |cpu: usize, port| {
-            (port, send(rig, Ends::new(Talk::Udp, (public[cpu], 80), (peer, port)), In, 0))
+            (port, send(shared, Ends::new(Talk::Udp, (public[cpu], 80), (peer, port)), In, 0))
         };
-        race(rig, open, |outcomes| {
+        race(shared, open, |outcomes| {
+            dropped += outcomes.iter().flatten().filter(|(_, arrived)| arrived.is_none()).count() as u64;
             assert!(outcomes[0].iter().zip(&outcomes[1]).all(|(a, b)| a.1.is_some() || b.1.is_some()));
             for (called, packets) in public.into_iter().zip(outcomes) {
                 for (port, arrived) in packets {
                     let Some(shown) = arrived.and_then(|packet| packet.word(0)) else { continue };
                     let answer =
-                        send(rig, Ends::new(Talk::Udp, (backend, 80), (peer, shown)), Out, 0).unwrap();
+                        send(shared, Ends::new(Talk::Udp, (backend, 80), (peer, shown)), Out, 0).unwrap();
                     assert_eq!((answer.source, answer.word(2)), (called, Some(port)));
                 }
             }
         });
+        let counted: u64 = rig.counters(None).iter().map(|cpu| cpu.drops[Reason::Exhausted as usize]).sum();
+        assert_eq!(counted, dropped);
     });
 }
