@@ -118,6 +118,11 @@ impl Cursor {
         Some(())
     }
 
+    /// Whether the flow that was found differs from `flow` in no more than its filter stamp.
+    pub fn translates_like(&self, arrays: &impl Arrays, flow: &Flow) -> bool {
+        arrays.record(self.way).is_some_and(|record| record.translates_like(flow))
+    }
+
     /// Changes the flow that was found. Should two CPUs race, one's change is lost and no more.
     #[inline(always)]
     pub fn update(&mut self, arrays: &impl Arrays, progress: Progress, expires: Seconds) {

@@ -30,8 +30,13 @@ pub struct Record {
 }
 
 impl Record {
-    /// The last word of the flow.
-    const FILTER_STAMP: usize = offset_of!(Flow, filter_stamp) / size_of::<u32>();
+    const FILTER_STAMP: usize = {
+        assert!(
+            offset_of!(Flow, filter_stamp) + size_of::<u32>() == size_of::<Flow>(),
+            "it is the last word"
+        );
+        offset_of!(Flow, filter_stamp) / size_of::<u32>()
+    };
 
     #[inline(always)]
     fn has_key(&self, key: &FlowKey) -> bool {

@@ -43,11 +43,17 @@ pub(crate) fn came_by(flow: &Cursor, binding: &Binding) -> bool {
     flow.flow.owner == binding.tag && flow.key.workload == binding.workload
 }
 
+/// Whether the flow that was found is `owner`'s, with these ports on the wire.
+#[inline(always)]
+fn is_seen_as(flow: &Cursor, owner: Tag, on_wire: Ports) -> bool {
+    flow.flow.owner == owner && flow.flow.ports == on_wire
+}
+
 /// Seeks the flow of `owner` whose ports on the wire are in the key. If it was remapped, the key
 /// is changed to those that the backend sees. If there is none, the cursor is on whatever has the key.
 #[inline(always)]
 pub(crate) fn find_by_wire_ports(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
-    if flow.seek(&FlowTable) && flow.flow.owner == owner && flow.flow.ports == flow.key.ports() {
+    if flow.seek(&FlowTable) && is_seen_as(flow, owner, flow.key.ports()) {
         return true;
     }
     FlowTable.share(flow.slot).is_some_and(|share| share.has_aliases.get() != 0)
@@ -61,7 +67,7 @@ fn find_by_alias(flow: &mut Cursor, alias: &mut Cursor, owner: Tag) -> bool {
         return false;
     }
     flow.key.set_ports(alias.flow.ports);
-    if seek(flow) && flow.flow.owner == owner && flow.flow.ports == on_wire {
+    if seek(flow) && is_seen_as(flow, owner, on_wire) {
         return true;
     }
     flow.key.set_ports(on_wire);
@@ -110,7 +116,7 @@ pub(crate) fn open_inbound(
     }
     let progress = Progress::opened(Direction::In).after(Direction::In, packet.tcp_flags);
     // The flow is there already if another CPU has yet to add its alias, or has evicted that.
-    if !(flow.is_found() && flow.flow.owner == owner && flow.flow.ports == on_wire) {
+    if !(flow.is_found() && is_seen_as(flow, owner, on_wire)) {
         if flow.is_found() {
             resolve_clash(flow)?;
         }

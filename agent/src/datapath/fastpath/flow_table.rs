@@ -156,7 +156,7 @@ impl FlowTable {
         });
         for (key, flow) in alias.into_iter().chain([(key, flow)]) {
             let mut cursor = Cursor::new(key, slot, now);
-            if cursor.seek(&self.arrays) && (Flow { filter_stamp: 0, ..cursor.flow }) == flow {
+            if cursor.seek(&self.arrays) && cursor.translates_like(&self.arrays, &flow) {
                 cursor.update(&self.arrays, progress, expires);
                 continue;
             }
