@@ -184,7 +184,7 @@ impl LeaderElection {
                 }
             }
         };
-        let outcome = timeout(RENEW_EVERY, release).await;
+        let outcome = timeout(REQUEST_TIMEOUT, release).await;
         if !matches!(outcome, Ok(Ok(()))) {
             tracing::warn!(?outcome, "the Lease {LEASE} was not freed, and will lapse");
         }
