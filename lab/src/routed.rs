@@ -16,7 +16,7 @@ use crate::{
     eventually,
     network::{
         addresses::{Dual, GUEST_HELD, GUEST_PREFIXES},
-        fabric::{EVERYWHERE, add_address, flag},
+        fabric::{EVERYWHERE, flag},
     },
     traffic::End,
 };
@@ -53,13 +53,12 @@ impl Guest {
     /// Puts a routed address on `eth0`, and sends what comes from it to the node's gateway.
     pub fn hold(&self, address: IpAddr) -> Result<End> {
         let (family, range) = (Family::of(address), IpNet::from(address));
-        let own = add_address("eth0", range);
+        self.add_address("eth0", range)?;
         let way_out =
             format!("route replace {} via {} dev eth0 onlink", EVERYWHERE.of(family), GATEWAY.of(family));
         // The last is for unbound sockets, where the pod network gives no route in this family.
-        let commands = format!(
-            "{own}\nrule add from {range} lookup {TABLE}\n{way_out} table {TABLE}\n{way_out} metric 2048"
-        );
+        let commands =
+            format!("rule add from {range} lookup {TABLE}\n{way_out} table {TABLE}\n{way_out} metric 2048");
         self.feed(&["ip", flag(family), "-batch", "-"], &commands).map(|_| self.at(address))
     }
 

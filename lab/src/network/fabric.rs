@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, path::Path, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use mooring_api::Family;
 
@@ -16,6 +16,7 @@ use crate::{
         },
         sandbox::Sandbox,
     },
+    wait::blocking,
 };
 
 pub(crate) const MTU: u16 = 1500;
@@ -120,8 +121,8 @@ impl Families {
     }
 }
 
-/// The `ip` command for an address that works at once. Without `nodad`, even where `accept_dad` is 0, an IPv6
-/// address is tentative until a kernel worker has run. It cannot be a source until then, and gets no packets.
+/// The `ip` command for an address that can be a source at once. Without `nodad`, even where `accept_dad` is 0,
+/// an IPv6 address is tentative until a kernel worker has run.
 pub fn add_address(interface: &str, address: impl Into<IpNet>) -> String {
     let address = address.into();
     let at_once = if address.addr().is_ipv6() { " nodad" } else { "" };
@@ -129,7 +130,23 @@ pub fn add_address(interface: &str, address: impl Into<IpNet>) -> String {
 }
 
 impl Host {
+    /// Returns once the host answers for the address.
     pub fn add_address(&self, interface: &str, address: impl Into<IpNet>) -> Result<()> {
-        self.ip(&add_address(interface, address)).map(drop)
+        self.ip(&add_address(interface, address))?;
+        self.await_ipv6(interface)
+    }
+
+    /// Waits until an interface answers for all its IPv6 addresses, with a link-local one among them.
+    /// One kernel worker sees to that for all namespaces, and it falls behind on a busy machine.
+    pub(crate) fn await_ipv6(&self, interface: &str) -> Result<()> {
+        let show = format!("addr show dev {interface}\nroute show table local dev {interface}");
+        blocking(&format!("{interface} of {} answers in IPv6", self.name()), || {
+            let shown = self.feed(&["ip", "-6", "-batch", "-"], &show)?;
+            let mut addresses =
+                shown.lines().filter_map(|line| line.trim().strip_prefix("inet6 ")?.split_once('/'));
+            let are_routed = addresses.all(|(address, _)| shown.contains(&format!("local {address} ")));
+            ensure!(are_routed && shown.contains("local fe80:"), "{shown}");
+            Ok(())
+        })
     }
 }

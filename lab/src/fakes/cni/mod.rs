@@ -194,7 +194,9 @@ impl PodNetwork {
     pub(crate) fn plug(&self, pod: &Host, addresses: Dual<IpAddr>, node: &Node, port: &Port) -> Result<()> {
         let nic = Nic { pod, name: "eth0", addresses, node, peer: &port.name };
         self.add(nic)?;
-        self.route_out(nic)
+        self.route_out(nic)?;
+        port.host.await_ipv6(&port.name)?;
+        pod.await_ipv6(nic.name)
     }
 
     pub(crate) fn kube_ovn(&self) -> Result<&dyn Overlay> {
