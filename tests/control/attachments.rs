@@ -179,7 +179,7 @@ async fn settled(lab: &Lab) -> Result<()> {
     let writes = async || lab.admin.writes(&["services", "events"]).await;
     let before = eventually("the last writes are done", async || {
         let before = writes().await?;
-        listen(1).await;
+        listen(5).await;
         ensure!(!before.is_empty() && writes().await? == before);
         Ok(before)
     })

@@ -122,9 +122,15 @@ async fn a_restore_regains_addresses_only_in_their_namespace(lab: &Lab) -> Resul
 
 async fn a_quota_counts_minted_claims_too(lab: &Lab) -> Result<()> {
     let (tenant, vm) = (lab.tenant("default").await?, lab.vm("default/vm", "node-1").await?);
-    let only =
-        eventually("the quota is counted", async || tenant.apply(claim("default/only", json!({}))).await)
-            .await?;
+    // The API server enforces a quota only once its controller has written the status.
+    eventually("the quota is counted", async || {
+        let used =
+            lab.kubectl(&["get", "resourcequotas", "-n=default", "-o=jsonpath={.items[0].status.used}"])?;
+        ensure!(used.matches("count/").count() == 2, "{used}");
+        Ok(())
+    })
+    .await?;
+    let only = tenant.apply(claim("default/only", json!({}))).await?;
     tenant.refuses(claim("default/more", json!({})), "exceeded quota").await?;
     lab.admin.apply(class("counted", &["198.19.5.0/24"]).with("spec.parameters.announce", "None")).await?;
     let attachment = tenant.attach(&vm, "minting", json!({ "className": "counted", "ports": [80] })).await?;

@@ -49,6 +49,7 @@ pub(crate) struct Serials {
     names: Serial,
     outsiders: Serial,
     pub(crate) prefixes: Serial,
+    pub(crate) ports: Serial,
     addresses: [Serial; 2],
 }
 

@@ -82,10 +82,7 @@ impl Scene<'_> {
         ensure!(self.admin.json(0, "flows -n t quiet")? == json!([]), "the quiet address has flows");
 
         let busiest = self.top_during(flow).await?;
-        ensure!(
-            busiest[0]["address"] == json!(address) && busiest[0]["perSecond"]["bytesIn"] != 0,
-            "{busiest}"
-        );
+        ensure!(busiest[0]["address"] == json!(address), "{busiest}");
         ensure!(busiest[1]["perSecond"]["bytesIn"] == 0, "{busiest}");
         Ok(())
     }
@@ -99,7 +96,12 @@ impl Scene<'_> {
             }
             anyhow::Ok(())
         });
-        self.admin.json(0, "top --interval 1s")
+        eventually("a sample has traffic", async || {
+            let busiest = self.admin.json(0, "top --interval 1s")?;
+            ensure!(busiest[0]["perSecond"]["bytesIn"].as_f64() > Some(0.0), "{busiest}");
+            Ok(busiest)
+        })
+        .await
     }
 
     async fn classes_count_every_state(&self) -> Result<()> {

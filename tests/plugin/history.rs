@@ -1,6 +1,6 @@
 //! `history`, by someone who has only the chart's admin role.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -60,6 +60,8 @@ pub(crate) async fn it_answers_for_a_deleted_address_after_a_restart(
         lab.host("admin")?.sh(&format!("kubectl patch {object} {unfinalize} && kubectl delete {object}"))?;
     }
     let deleted = Timestamp::now();
+    // Two bounds within one second are shown as one time.
+    tokio::time::sleep(Duration::from_secs(1)).await;
     lab.start(&Part::Controller).await?;
     let history = eventually("the deletion and the gap are recorded", async || {
         let history = admin.json(0, "history ::ffff:198.19.7.1")?;
@@ -81,7 +83,7 @@ pub(crate) async fn it_answers_for_a_deleted_address_after_a_restart(
         let then = admin.json(0, &format!("history {ip} --at '{}'", time.strftime("%d/%b/%Y:%T +0000")))?;
         ensure!(holders(&then).contains(&format!("{tenant} IPAddressClaim")), "{then:#}");
     }
-    admin.says(0, &format!("history {ip} --at yesterday"), "No holder of 198.19.7.1 is on record")?;
+    admin.says(0, &format!("history {ip} --at '2d ago'"), "No holder of 198.19.7.1 is on record")?;
     admin.says(2, &format!("history {ip} --at 03/04/2026"), "could mean 2026-04-03 or 2026-03-04")?;
     admin.says(2, "history www", "not an IP address")?;
 

@@ -205,7 +205,8 @@ impl Scene<'_> {
             .labelled(label::APPLICATION_NAME, "web")
             .labelled(label::TENANT_RESOURCE, "true");
         self.lab.admin.apply(route).await?;
-        self.a.says(0, line, "http://api.a.example")?;
+        // The refusal stands until the controller has seen the route.
+        eventually("the route is published", async || self.a.says(0, line, "http://api.a.example")).await?;
         self.a.says(0, "explain api.a.example", "publishes HTTPRoute paths of VMInstance/web")
     }
 

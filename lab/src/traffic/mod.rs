@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::future::BoxFuture;
 use mooring_api::Family;
 pub use servers::{Daemon, FtpMode};
 use socket2::{Domain, Protocol, Type};
@@ -113,20 +114,36 @@ impl End {
     ) -> Result<Flow> {
         let (local, to) = (SocketAddr::new(self.ip, port), to.into());
         let what = format!("{transport} from {local} on {} to {to}", self.host.name());
-        let opening = async {
-            match transport {
-                Transport::Tcp => Link::tcp(self.host.tcp(local)?.connect(to).await?).await,
-                Transport::Udp => Link::udp(self.host.udp(local)?, to).await,
-            }
-        };
+        let opening = async { self.dial(local, transport, to).await?.await };
         let (link, seen) = in_time(opening).await.context(what.clone())?;
         Ok(Flow { link, seen, what })
+    }
+
+    /// Readies a socket. The call that this returns sends its first packet when first polled,
+    /// so a short deadline on it cannot pass before anything was sent.
+    async fn dial(
+        &self,
+        local: SocketAddr,
+        transport: Transport,
+        to: SocketAddr,
+    ) -> Result<BoxFuture<'static, Result<(Link, Seen)>>> {
+        Ok(match transport {
+            Transport::Tcp => {
+                let socket = self.host.tcp(local)?;
+                Box::pin(async move { Link::tcp(socket.connect(to).await?).await })
+            }
+            Transport::Udp => {
+                let socket = self.host.udp(local)?;
+                socket.writable().await?;
+                Box::pin(Link::udp(socket, to))
+            }
+        })
     }
 
     /// Fails if a call is answered, even with a refusal.
     pub async fn unanswered(&self, transport: Transport, to: impl Into<SocketAddr>) -> Result<()> {
         let to = to.into();
-        let outcome = is_dropped(self.call(transport, to)).await;
+        let outcome = is_dropped(self.dial((self.ip, 0).into(), transport, to).await?).await;
         outcome.with_context(|| format!("{transport} from {} to {to} should be dropped", self.host.name()))
     }
 

@@ -28,7 +28,7 @@ pub(super) fn cases_once() -> Vec<Case> {
     cases![a_newer_nfts_sets_do_no_harm, open_vswitchs_conntrack_zones_are_not_the_nodes]
 }
 
-/// A program on all of our hooks that counts packets by their length.
+/// A program on all of our hooks that counts UDP packets by their length.
 struct Bystander(Ebpf);
 
 impl Bystander {
@@ -169,11 +169,7 @@ fn snapshot(stage: &Stage<'_>) -> Result<BTreeSet<String>> {
 async fn cleanup_restores_the_node(stage: &Stage<'_>) -> Result<()> {
     let (mut vm, outsider) = (stage.pod().await?, stage.outsider()?);
     leaves_from(&vm, stage.node_ip(), &outsider).await?;
-    let before = eventually("the pod's veth has its link-local address", async || {
-        ensure!(stage.node.ip(&format!("addr show dev {}", vm.guest.port.name))?.contains("fe80"));
-        snapshot(stage)
-    })
-    .await?;
+    let before = snapshot(stage)?;
     stage.start_agent().await?;
     let address = vm.add(stage.address(), whole().primary());
     vm.add(stage.address_in(SECOND_PUBLIC), listed());

@@ -55,7 +55,7 @@ async fn inside_stays_inside(stage: &Stage<'_>) -> Result<()> {
 
         // The nodes are shared, so the port is the case's own. It stays below the node ports.
         let node = side.node.at(side.node_ip());
-        let port = node.host.udp((node.ip, 0).into())?.local_addr()?.port() % 18_000 + 2_000;
+        let port = 20_000 + u16::try_from(stage.serials.ports.next())?;
         let _server = node.serve(&[port])?;
         for transport in Transport::ALL {
             let seen = vm.call(transport, (node.ip, port)).await?.seen.peer.ip();
